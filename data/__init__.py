@@ -1,0 +1,1 @@
+"""Example games and records, all simulated."""

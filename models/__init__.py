@@ -1,0 +1,1 @@
+"""The oracle: each query as a Pyomo MILP, and the boundary to the solvers."""

@@ -1,0 +1,1 @@
+"""A leader's best rewards when followers choose, noisily, among exponentially many sets."""

@@ -1,0 +1,78 @@
+"""The contract that every sampler keeps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, Protocol
+
+from numpy.random import Generator
+
+from qrgame.arrays import Floats, Sets
+from qrgame.choice import ChoiceModel
+
+Guarantee = Literal["exact", "bounded", "heuristic"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Assurance:
+    """How far an answer can be trusted, and what it took."""
+
+    guarantee: Guarantee
+    delta: float | None = None
+    """Each draw's probability is within this factor of the truth."""
+    risk: float = 0.0
+    """The chance that a step on which `delta` rests went wrong."""
+    milp_solves: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draws(Assurance):
+    sets: Sets
+
+
+@dataclass(frozen=True, kw_only=True)
+class Estimate(Assurance):
+    model: ChoiceModel
+    replicates: Floats
+    """Independent, equally good estimates of the moments: one row if exact, else two or more."""
+    log_partition: float | None = None
+    log_partition_error: float = 0.0
+    """One standard error."""
+    sets: Sets | None = None
+    """A weighted sample, for reweighting to nearby models. An exact estimate has none."""
+    weights: Floats | None = None
+    """They sum to one."""
+    resolution: float = 0.0
+    """An event this unlikely may have left no trace in the replicates: 1 / the number of draws."""
+
+    @cached_property
+    def moments(self) -> Floats:
+        return self.replicates.mean(axis=0)
+
+    @property
+    def visit_rates(self) -> Floats:
+        return self.moments[: self.model.size]
+
+
+class Sampler(Protocol):
+    """Results depend on the model, the effort and the generator alone, never on the clock."""
+
+    @property
+    def name(self) -> str: ...
+
+    def cost(self, model: ChoiceModel, rng: Generator) -> float:
+        """Predicted seconds for an estimate worth 10,000 draws, from operation counts.
+
+        It answers within a fraction of a second, or raises OutOfReach with the reason.
+        """
+        ...
+
+    def estimate(
+        self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
+    ) -> Estimate:
+        """Moments about as good as `effort` independent draws would give.
+
+        log Z comes too where it is free, and with `normalise` wherever it can be had.
+        """
+        ...
+
+    def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws: ...
