@@ -30,7 +30,7 @@ def _array(value: Any, gaps: bool = False) -> Floats:
         raise ValueError("its rows differ in length") from None
     missing = np.zeros(given.shape, dtype=bool)
     if gaps and given.dtype.kind in "Of":
-        missing = np.isin(given, [None, np.inf])
+        missing = np.isin(given, np.array([None, np.inf]))
         given = np.array(np.where(missing, 0, given).tolist())
     if given.dtype.kind not in "biuf":
         raise ValueError("must hold numbers only, without quotes")
