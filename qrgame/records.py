@@ -65,7 +65,7 @@ class Records:
         if periods.dtype.kind not in "iu" or periods.min() < 0 or periods.max() >= known:
             raise InputError("periods: must be whole numbers that count the periods from 0")
         known = int(periods.max()) + 1 if known == np.inf else known
-        visitors = np.arange(count) if visitors is None else np.asarray(visitors)
+        visitors = np.asarray(np.arange(count) if visitors is None else visitors)
         details = details or SiteDetails()
         for key, values in details:
             if values is not None and len(values) != size:
