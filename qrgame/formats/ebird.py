@@ -71,8 +71,8 @@ def ebird_visits(
             sites[site] = len(sites)
             details[site] = {
                 "label": tidy(label) or None,
-                "latitude": _degrees(latitude, 90),
-                "longitude": _degrees(longitude, 180),
+                "latitude": _degrees(latitude, 90, f"{path}, line {number}: LATITUDE"),
+                "longitude": _degrees(longitude, 180, f"{path}, line {number}: LONGITUDE"),
             }
         start = day - timedelta((day.weekday() - filters.week_start) % 7)
         week = weeks.setdefault(start, len(weeks))
@@ -95,9 +95,11 @@ def ebird_visits(
     return Visits(rows, names[1], names[2], details, notes)
 
 
-def _degrees(cell: str, most: float) -> float | None:
+def _degrees(cell: str, most: float, where: str) -> float | None:
     value = as_number(tidy(cell))
-    return value if value is not None and abs(value) <= most else None
+    if cell.strip() and not (value is not None and abs(value) <= most):
+        raise InputError(f"{where} is not a number of degrees")
+    return value
 
 
 def _rows(

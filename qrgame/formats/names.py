@@ -28,9 +28,9 @@ def folded(name: str) -> str:
     return re.sub(r"^(\d+)\.0$", r"\1", unicodedata.normalize("NFKC", tidy(name)).casefold())
 
 
-def natural(name: str) -> tuple[list[str], str]:
+def natural(name: str) -> tuple[str, str]:
     """A sort key that puts 2 before 10."""
-    return [part.zfill(20) for part in re.split(r"(\d+)", name.casefold())], name
+    return re.sub(r"\d+", lambda run: run[0].zfill(20), name.casefold()), name
 
 
 def lookalike(name: str, others: Iterable[str], by_number: bool = False) -> str | None:

@@ -20,7 +20,7 @@ from qrgame.formats.schema import MAX_NUMBER
 OTHER_NAMES = {
     "visitor": ("visitor id", "observer"),
     "period": ("week", "date"),
-    "site": ("site id", "locality id", "location"),
+    "site": ("site id", "locality id"),
     "reward": ("rewards", "points"),
     "label": ("name", "site name", "locality"),
     "latitude": ("lat",),
@@ -72,8 +72,10 @@ class Table:
         unclear = dict.fromkeys(filter(THOUSANDS_OR_DECIMAL.fullmatch, values))
         marks = {_decimal_mark(cell) for cell in values if cell not in unclear} - {""}
         for cell, value in values.items():
-            if value is None or not abs(value) <= MAX_NUMBER:
-                reason = f"is not a number of at most {MAX_NUMBER:g} in size"
+            if value is None or np.isnan(value):
+                reason = "is not a plain number, such as -1.5"
+            elif abs(value) > MAX_NUMBER:
+                reason = f"is beyond {MAX_NUMBER:g} in size"
             elif cell in unclear and (marks or {"."}) != {_decimal_mark(cell)}:
                 reason = f"may be {value:g} or {value * 1000:g}; write it as one of those"
             else:

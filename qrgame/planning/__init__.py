@@ -1,0 +1,1 @@
+"""From an organiser's wishes to rewards that can be posted and defended."""
