@@ -7,10 +7,11 @@ import pytest
 from qrgame.errors import InputError
 from qrgame.formats.records import read_records
 
-COLUMNS = (
+HEADER = (
     "COMMON NAME|COUNTY CODE|LOCALITY|LOCALITY ID|LOCALITY TYPE|LATITUDE|LONGITUDE|"
     "OBSERVATION DATE|OBSERVER ID|GROUP IDENTIFIER|TRIP COMMENTS"
-).split("|")
+)
+COLUMNS = HEADER.split("|")
 ROWS = [
     'Mallard|US-NY-109|"Mill Pond|L1|H|42.4|-76.5|2024-03-04|obsr71|G1|a lone " quote',
     'Teal|US-NY-109|"Mill Pond|L1|H|42.4|-76.5|2024-03-04|obsr71|G1|tabs\tin\tcomments',
