@@ -22,3 +22,7 @@ class OutOfReach(QrgameError):
 
 class OutOfTime(QrgameError):
     """The caller's time limit has passed."""
+
+
+class SolverError(QrgameError):
+    """The MILP solver is missing, refused a query, or left one undecided."""

@@ -1,0 +1,111 @@
+"""How each band of levels is best listed, and how long a pool should take.
+
+Predictions come from operation counts. They steer the work and never change a pool.
+"""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from qrgame.arrays import Floats, Ints
+from qrgame.choice import ChoiceModel
+from qrgame.samplers.xor.full_scan import full_scan_seconds
+from qrgame.samplers.xor.pruned_scan import Budget, budgets
+from qrgame.samplers.xor.survey import LN2, Survey
+
+SMALL_CELL_BITS = 22
+_WIDTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32, 10_000])
+_LONGEST_SCAN = 120.0
+
+
+class Band(NamedTuple):
+    method: Literal["solver", "full scan", "pruned scan"]
+    end: int
+    """The first level that it leaves for later."""
+    seconds: float
+    budget: Budget | None = None
+    groups: int = 1
+
+
+@dataclass(eq=False)
+class Route:
+    """Set x has level max(0, floor((tau - u(x)) / ln 2)), and must meet that many parities."""
+
+    model: ChoiceModel
+    survey: Survey
+    tau: float
+    every_cell: bool = False
+    _scans: dict[int, Band | None] = field(default_factory=dict)
+
+    def levels(self, utilities: Floats) -> Ints:
+        return np.floor(np.maximum(self.tau - utilities, 0) / LN2).astype(np.int64)
+
+    def thresholds(self, ends: Ints) -> Floats:
+        """Utilities that every set of a level before each of `ends` has, despite rounding."""
+        return self.tau - ends * LN2 - 1e-6 - 1e-12 * np.abs(self.model.parameters).sum()
+
+    @cached_property
+    def first(self) -> int:
+        """The first level that the summit does not cover."""
+        return int(self.levels(np.array(self.survey.floor)))
+
+    @cached_property
+    def searched(self) -> int:
+        """The level down to which the search has probably found every set."""
+        return int(self.levels(self.survey.known.utilities[-1]))
+
+    def band(self, level: int) -> Band:
+        """The band that starts at `level`. The first with parities is always the solver's."""
+        if level == self.first > 0 and self.model.size - level > SMALL_CELL_BITS:
+            scan = None
+        else:
+            scan = self._scan(level)
+        if scan is not None:
+            return scan
+        end = level + 1
+        while end <= self.model.size and self._scan(end) is None:
+            end += 1
+        return Band("solver", end if end <= self.model.size else 10_000, self.query_seconds(end))
+
+    def query_seconds(self, level: int) -> float:
+        """A rough fit to HiGHS. Past the search's depth it has to find sets, not only prove."""
+        doublings = (self.model.size - 30) / 5 + max(min(level, 60) - self.searched, 0) / 2
+        return 0.03 * 2 ** min(max(doublings, -2), 100)
+
+    def seconds(self) -> float:
+        level, total = self.first, 0.0
+        while level <= self.model.size:
+            band = self.band(level)
+            level, total = band.end, total + band.seconds
+        return total
+
+    def _scan(self, level: int) -> Band | None:
+        if self.every_cell or self.model.constraints.custom is not None:
+            return None
+        if level not in self._scans:
+            band = Band("full scan", 10_000, full_scan_seconds(self.model, level))
+            if band.seconds > 2e-3:
+                pruned = self._pruned(level)
+                # A full scan also covers every later level.
+                band = pruned if pruned.seconds < band.seconds / 3 else band
+            worth = min(max(self.query_seconds(level) / 4, 0.02), _LONGEST_SCAN)
+            self._scans[level] = band if band.seconds <= worth else None
+        return self._scans[level]
+
+    def _pruned(self, level: int) -> Band:
+        """The pruned scan that covers the most levels for its time."""
+        ends, options = level + _WIDTHS, []
+        for budget in self._budgets:
+            for groups in {1, min(max(self.model.size // 8, 1), 16)}:
+                seconds = budget.seconds(level, self.thresholds(ends), groups)
+                rates = seconds / np.minimum(_WIDTHS, 12)
+                k = len(ends) - 1 - int(np.argmin(rates[::-1]))
+                band = Band("pruned scan", int(ends[k]), float(seconds[k]), budget, groups)
+                options.append((rates[k], band))
+        return min(options, key=lambda option: option[0])[1]
+
+    @cached_property
+    def _budgets(self) -> list[Budget]:
+        return budgets(self.model, self.survey.known.sets[0])

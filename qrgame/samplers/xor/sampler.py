@@ -1,0 +1,233 @@
+"""The XOR sampler: how many pools of what size, and what is made of them."""
+
+import math
+from concurrent.futures import Executor
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.random import Generator
+
+from qrgame.arrays import Floats, Sets
+from qrgame.choice import ChoiceModel, Constraints
+from qrgame.errors import InputError, OutOfReach
+from qrgame.samplers.base import Draws, Estimate
+from qrgame.samplers.chains import sweep
+from qrgame.samplers.xor.bounds import PILOT_RISK, delta_of, least_mu, pilot_bound
+from qrgame.samplers.xor.oracle import Oracle, Solver
+from qrgame.samplers.xor.parities import Parities
+from qrgame.samplers.xor.pool import Listing, Overflow, Pool
+from qrgame.samplers.xor.route import SMALL_CELL_BITS, Route
+from qrgame.samplers.xor.search import Known
+from qrgame.samplers.xor.survey import OFF_TIES, Survey, guess_survey, prove_survey
+from qrgame.workers import run_all
+
+MAX_SITES = 2000
+MAX_MEMBERS = 1 << 20
+REACH_SITES = 128
+REACH_SECONDS = 12.0
+"""The most that `auto` lets an estimate be predicted to take; a solve needs about ten."""
+_BURN_IN, _SWEEPS, _KEPT = 16, 32, 4
+_ATTEMPTS = 64
+
+
+class Recipe(NamedTuple):
+    mu: float
+    pools: int
+    chains: int
+    """Gibbs chains started from each pool. Sweeps preserve P, so they keep delta."""
+
+
+class Outcome(NamedTuple):
+    sets: Sets
+    weights: Floats
+    moments: Floats
+    log_totals: list[float]
+    """Of every pool listed, failures too: only their plain mean is unbiased."""
+    solves: int
+    found: Sets
+
+
+@dataclass(frozen=True, kw_only=True)
+class XorSampler:
+    delta: float = 1.15
+    """Each draw's probability is within this factor of the truth."""
+    gamma: float = 0.1
+    """A pool fails, and is drawn again, with at most this probability."""
+    solver: Solver = field(default_factory=Solver)
+    executor: Executor | None = None
+    every_cell: bool = False
+    """Send small cells to the solver too. The pools are the same."""
+    pool_per_draw: bool = False
+    """Make draws independent, as the paper's theorems assume."""
+    _allowed: WeakKeyDictionary[Constraints, Sets] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
+    )
+    """Sets that custom constraints are known to allow. They save queries and change no pool."""
+    name = "xor"
+
+    def __post_init__(self) -> None:
+        if not 1.0001 <= self.delta < math.inf:
+            raise InputError(f"delta: must be at least 1.0001, not {self.delta}")
+        if not 0.0001 <= self.gamma < 1:
+            raise InputError(f"gamma: must be from 0.0001 to below 1, not {self.gamma}")
+
+    def cost(self, model: ChoiceModel, rng: Generator) -> float:
+        if model.constraints.custom is not None:
+            return REACH_SECONDS  # no other sampler can see them
+        if model.size <= SMALL_CELL_BITS:
+            return 0.05
+        if model.size > REACH_SITES:
+            raise OutOfReach(f"its queries are too hard past {REACH_SITES} sites")
+        survey = guess_survey(model, rng)
+        if not len(survey.known):
+            return REACH_SECONDS  # only the solver can find an allowed set, or prove there is none
+        recipe = self._recipe(model, survey, 10_000)
+        tau = survey.log_lower - math.log(recipe.mu)
+        route = Route(model, survey, tau)
+        seconds = 0.05 + route.query_seconds(0) + recipe.pools * route.seconds()
+        if seconds > REACH_SECONDS:
+            raise OutOfReach(
+                f"with {model.size} sites and so many likely sets, its queries would take too long"
+            )
+        return seconds
+
+    def estimate(
+        self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
+    ) -> Estimate:
+        oracle, survey, risk = self._survey(model, rng)
+        recipe = self._recipe(model, survey, effort)
+        outcomes = self._list(oracle, survey, recipe, rng)
+        logs = np.concatenate([each.log_totals for each in outcomes])
+        totals = np.exp(logs - logs.max())
+        # A few pools can agree by luck, so the error is the theory's bound, not their spread.
+        hashed = 1 - min(math.exp(survey.summit.log_weight - survey.log_lower), 1)
+        hashed = hashed if recipe.chains == 0 else 1
+        spread = max(totals.std(ddof=1) / totals.mean(), math.sqrt(hashed / recipe.mu), 1 / recipe.mu)
+        return Estimate(
+            model=model,
+            replicates=np.array([each.moments for each in outcomes]),
+            log_partition=float(logs.max() + np.log(totals.mean())),
+            log_partition_error=spread / math.sqrt(len(logs)),
+            sets=np.concatenate([each.sets for each in outcomes]),
+            weights=np.concatenate([each.weights for each in outcomes]) / recipe.pools,
+            resolution=1 / (recipe.pools * max(recipe.mu, recipe.chains * _KEPT)),
+            guarantee="bounded",
+            delta=delta_of(recipe.mu),
+            risk=risk,
+            milp_solves=oracle.solves,
+        )
+
+    def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
+        oracle, survey, risk = self._survey(model, rng)
+        mu, pools, chains = self._recipe(model, survey, count)
+        if self.pool_per_draw:
+            mu, pools, chains = least_mu(self.delta, self.gamma), count, 0
+        else:  # draws from one pool are worth about mu independent ones
+            mu = mu if model.constraints.custom else max(mu, min(count / 8, 4096))
+            pools = math.ceil(count / mu)
+        outcomes = self._list(oracle, survey, Recipe(mu, pools, 0), rng, math.ceil(count / pools))
+        sets = rng.permutation(np.concatenate([each.sets for each in outcomes]))[:count]
+        return Draws(
+            sets=sweep(model, sets, _BURN_IN, rng).sets if chains else sets,
+            guarantee="bounded",
+            delta=delta_of(mu),
+            risk=risk,
+            milp_solves=oracle.solves,
+        )
+
+    def _recipe(self, model: ChoiceModel, survey: Survey, effort: int) -> Recipe:
+        least = least_mu(self.delta, self.gamma)
+        if model.constraints.custom is not None:  # each member costs a query, and sweeps are out
+            return Recipe(least, 2 if effort < 8192 else 4, 0)
+        # Up to this mu, the summit holds every set that is kept for certain.
+        free = math.exp(min(survey.log_lower - survey.floor, 20))
+        mu = max(least, min(free, max(effort, 1024)))
+        hashed = 1 - math.exp(min(survey.summit.log_weight - survey.log_lower, 0))
+        if hashed < 0.05 and 2 * mu >= hashed * effort:  # peaked: the bare pool is all but exact
+            return Recipe(mu, 2, 0)
+        pools = 2 * min(max(effort // 4096, 1), 4)
+        return Recipe(max(least, effort / pools / 32), pools, math.ceil(effort / pools / _KEPT))
+
+    def _survey(self, model: ChoiceModel, rng: Generator) -> tuple[Oracle, Survey, float]:
+        if model.size > MAX_SITES:
+            raise OutOfReach(f"XOR-sampling takes at most {MAX_SITES} sites")
+        oracle = Oracle(self.solver, model)
+        remembered = self._allowed.get(model.constraints, np.zeros((0, model.size), dtype=bool))
+        survey = prove_survey(oracle, guess_survey(model, rng), remembered)
+        self._remember(model, survey.known.sets)
+        if not survey.loose:
+            return oracle, survey, 0.0
+
+        def pilot(tau: float, most: int) -> Pool:
+            route = Route(model, self._with_memory(model, survey), tau, self.every_cell)
+            listing = Listing(oracle, route, Parities(model.size, rng), most)
+            try:
+                return listing.run()
+            finally:
+                self._remember(model, *listing.found)
+
+        bound = pilot_bound(pilot, survey.log_lower)
+        risk = PILOT_RISK if bound > survey.log_lower else 0.0
+        return oracle, replace(survey, log_lower=max(bound, survey.log_lower)), risk
+
+    def _list(
+        self, oracle: Oracle, survey: Survey, recipe: Recipe, rng: Generator, draws: int = 0
+    ) -> list[Outcome]:
+        model = oracle.model
+        tau = survey.log_lower - math.log(recipe.mu) - OFF_TIES
+        route = Route(model, self._with_memory(model, survey), tau, self.every_cell)
+        # Seeds are dealt before the work is, so the number of workers changes nothing.
+        seeds = rng.integers(1 << 63, size=recipe.pools)
+        batches = np.array_split(seeds, min(recipe.pools, 64))
+        jobs = [(self.solver, route, batch.tolist(), recipe.chains, draws) for batch in batches]
+        outcomes = [each for batch in run_all(self.executor, _work, jobs) for each in batch]
+        oracle.solves += sum(each.solves for each in outcomes)
+        self._remember(model, *(each.found for each in outcomes))
+        return outcomes
+
+    def _remember(self, model: ChoiceModel, *groups: Sets) -> None:
+        if model.constraints.custom is not None:
+            earlier = self._allowed.get(model.constraints, groups[0])
+            self._allowed[model.constraints] = Known.among(model, earlier, *groups).sets[: 1 << 16]
+
+    def _with_memory(self, model: ChoiceModel, survey: Survey) -> Survey:
+        if model.constraints not in self._allowed:
+            return survey
+        known = Known.among(model, survey.known.sets, self._allowed[model.constraints])
+        return replace(survey, known=known)
+
+
+def _work(solver: Solver, route: Route, seeds: list[int], chains: int, draws: int) -> list[Outcome]:
+    return [_one_pool(solver, route, np.random.default_rng(seed), chains, draws) for seed in seeds]
+
+
+def _one_pool(solver: Solver, route: Route, rng: Generator, chains: int, draws: int) -> Outcome:
+    """List pools until one is heavy enough. Return it bare, swept, or as `draws` of its members."""
+    model = route.model
+    oracle, log_totals, found = Oracle(solver, model), [], []
+    for _ in range(_ATTEMPTS):
+        listing = Listing(oracle, route, Parities(model.size, rng), MAX_MEMBERS)
+        try:
+            pool = listing.run()
+        except Overflow:
+            raise OutOfReach(f"a pool grew past {MAX_MEMBERS} sets") from None
+        log_totals.append(pool.log_total)
+        found += listing.found
+        if pool.log_total >= route.survey.log_lower - math.log(2):
+            break
+    else:
+        raise OutOfReach("every pool failed, so the pilot misjudged Z; try another seed")
+    sets, weights, moments = pool.sets, pool.shares, np.zeros(0)
+    if draws:
+        sets = rng.choice(sets, size=draws, p=weights)
+    elif chains:
+        spokes = (rng.random() + np.arange(chains)) / chains
+        starts = sets[np.searchsorted(weights.cumsum(), spokes).clip(max=len(sets) - 1)]
+        warmed = sweep(model, starts, _BURN_IN, rng).sets
+        sets, moments = sweep(model, warmed, _SWEEPS, rng, keep=_KEPT)
+        weights = np.full(len(sets), 1 / len(sets))
+    else:
+        moments = model.moments(sets, weights)
+    return Outcome(sets, weights, moments, log_totals, oracle.solves, np.concatenate(found))

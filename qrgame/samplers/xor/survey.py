@@ -1,0 +1,97 @@
+"""What is learned of a model before any parity is drawn: its best sets and a lower bound on Z.
+
+Pools must not depend on the solver, so nothing here depends on the order of its answers.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from qrgame.arrays import Sets
+from qrgame.choice import ChoiceModel
+from qrgame.errors import NoAllowedSet
+from qrgame.samplers.chains import anneal
+from qrgame.samplers.xor.oracle import Oracle
+from qrgame.samplers.xor.search import Known, flood, flood_width, mean_field_bound
+
+LN2 = math.log(2)
+OFF_TIES = 0.0123456789
+"""Shifts every threshold, so that round utilities do not sit on one."""
+SUMMIT_SETS = 32
+SUMMIT_LEVELS = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Survey:
+    known: Known
+    floor: float
+    """Every allowed set with this utility or more is known: they form the summit."""
+    log_lower: float
+    """Certainly at most log Z."""
+    loose: bool
+    """Whether Z may be far larger, so that a pilot pool is worth its cost."""
+
+    @property
+    def summit(self) -> Known:
+        return self.known.above(self.floor)
+
+
+def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
+    """A survey by seeded search alone. Its floor is not proved."""
+    starts = np.zeros((0, model.size), dtype=bool)
+    if model.constraints.custom is None:
+        starts = anneal(model, 4 * min(model.size, 64), 32, rng)
+    return _appraise(model, flood(model, starts, flood_width(model.size)))
+
+
+def prove_survey(oracle: Oracle, guess: Survey, remembered: Sets) -> Survey:
+    """Have the solver complete the summit. `remembered` allowed sets only save it queries."""
+    model, width = oracle.model, flood_width(oracle.model.size)
+    if not _rows_of_zeros_hold(model):
+        raise NoAllowedSet
+    known = Known.among(model, guess.known.sets, remembered) if len(remembered) else guess.known
+    enquiry = oracle.open(_floor(known))
+    while True:
+        enquiry.raise_threshold(_floor(known))
+        enquiry.exclude(known.above(_floor(known)).sets)
+        if not len(found := enquiry.ask()):
+            break
+        known = Known.among(model, known.sets, flood(model, found, width // 4).sets)
+    if not len(known):
+        raise NoAllowedSet
+    floor, proved = _floor(known), guess
+    summit = known.above(floor)
+    if len(summit) > len(guess.known.above(floor)):  # the search had missed a mode
+        proved = _appraise(model, flood(model, np.r_[guess.known.sets, summit.sets], width))
+        known = Known.among(model, known.sets, proved.known.sets)
+    crowded = len(known.above(floor - LN2)) > SUMMIT_SETS and len(summit) == 0
+    log_lower = max(proved.log_lower, floor + math.log(SUMMIT_SETS / 2) if crowded else -math.inf)
+    return Survey(known, floor, log_lower, proved.loose)
+
+
+def _floor(known: Known) -> float:
+    """The lowest line of a fixed grid with at most SUMMIT_SETS sets above it, within limits."""
+    if not len(known):
+        return -math.inf
+    lines = np.floor((known.utilities[: SUMMIT_SETS + 1] - OFF_TIES) / LN2)
+    line = max(lines[0] - SUMMIT_LEVELS, lines[-1] + 1 if len(known) > SUMMIT_SETS else -math.inf)
+    return float(line * LN2 + OFF_TIES)
+
+
+def _appraise(model: ChoiceModel, known: Known) -> Survey:
+    if not len(known):
+        return Survey(known, -math.inf, -math.inf, loose=True)
+    if not model.constraints:
+        log_lower = max(known.log_weight, mean_field_bound(model, known.sets[0]))
+        return Survey(known, _floor(known), log_lower, loose=False)
+    # If the worse half of what was found still weighs much, much more lies beyond it.
+    worse_half = np.exp(known.utilities[(len(known) + 1) // 2 :] - known.log_weight).sum()
+    return Survey(known, _floor(known), known.log_weight, loose=worse_half > 0.2)
+
+
+def _rows_of_zeros_hold(model: ChoiceModel) -> bool:
+    """A constraint with no weights cannot be written as a row of the MILP."""
+    rows = model.constraints
+    return bool(np.all(rows.weights.any(axis=1) | ((rows.lower <= 0) & (rows.upper >= 0))))

@@ -1,0 +1,120 @@
+"""Running independent jobs here, in local processes, or on any executor."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import (
+    FIRST_EXCEPTION,
+    BrokenExecutor,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    wait,
+)
+from contextlib import contextmanager
+from importlib import import_module
+from multiprocessing.connection import Connection
+from typing import Any, TypeVar
+
+from qrgame.deadline import check_deadline, seconds_left, time_limit
+from qrgame.errors import InputError, QrgameError
+
+Result = TypeVar("Result")
+_START_UP_SECONDS = 1.0
+_SHORTEST_JOB = 0.02
+
+
+def run_all(
+    executor: Executor | None, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]
+) -> list[Result]:
+    """function(*job) for each job, in order and within the caller's time limit."""
+    if executor is None:
+        return [function(*job) for job in jobs]
+    futures: list[Future[Result]] = []
+    try:
+        for job in jobs:
+            futures.append(executor.submit(_within, seconds_left(), function, *job))
+        while True:
+            done, waiting = wait(futures, timeout=0.1, return_when=FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            if not waiting:
+                return [future.result() for future in futures]
+            check_deadline()
+    except BrokenExecutor:
+        raise QrgameError("a worker process died, perhaps for lack of memory") from None
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+def _within(seconds: float, function: Callable[..., Result], *job: Any) -> Result:
+    with time_limit(seconds):
+        return function(*job)
+
+
+class LocalWorkers(Executor):
+    """Processes that never outlive this one, nor the `with` block that opens them.
+
+    With no `count` there is one for each core, started only once the work has proved slow.
+    """
+
+    def __init__(self, count: int | None = None) -> None:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        self._count = count or min(cores or 1, 8)  # an estimate has at most eight pools
+        self._patience = 0.0 if count else _START_UP_SECONDS
+        self._pool: ProcessPoolExecutor | None = None
+        self._lifeline: Connection[Any, Any] | None = None
+        if count and count > 1:
+            self._start()
+
+    def submit(self, function: Callable[..., Result], /, *job: Any) -> Future[Result]:  # type: ignore[override]
+        if self._pool is not None:
+            return self._pool.submit(function, *job)
+        started, future = time.monotonic(), Future[Result]()
+        future.set_result(function(*job))
+        if (seconds := time.monotonic() - started) > _SHORTEST_JOB:
+            self._patience -= seconds
+        if self._patience < 0 and self._count > 1:
+            self._start()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if self._pool is not None and self._lifeline is not None:
+            self._lifeline.close()
+            self._pool.shutdown(wait, cancel_futures=True)
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # HiGHS can hang in a forked child
+        lifeline, self._lifeline = context.Pipe(duplex=False)
+        self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (lifeline,))
+        for _ in range(self._count):
+            self._pool.submit(import_module, "qrgame.models.query")
+
+
+def _start_worker(lifeline: "Connection[Any, Any]") -> None:
+    def leave_when_cut() -> None:
+        lifeline.poll(None)  # nothing is ever sent: this returns when the parent's end closes
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    threading.Thread(target=leave_when_cut, daemon=True).start()
+
+
+@contextmanager
+def dask_executor(address: str) -> Iterator[Executor]:
+    """The Dask cluster whose scheduler is at `address`. Its workers need qrgame installed."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("a Dask cluster needs the extra: pip install 'qrgame[dask]'") from None
+    try:
+        client = Client(address, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"no Dask scheduler answers at {address}: {error}") from None
+    with client:
+        yield client.get_executor(pure=False)
