@@ -64,7 +64,7 @@ def allowed_starts(model: ChoiceModel, count: int, rng: Generator) -> Sets:
     """Scattered allowed sets for chains to start from."""
     if not model.constraints:
         return rng.integers(2, size=(count, model.size), dtype=bool)
-    found = anneal(model, max(count, 32), 20, rng)
+    found = anneal(model, min(max(count, 32), 4096), 20, rng)
     if not len(found):
         found = _solve_for_set(model.constraints)
     if not len(found):

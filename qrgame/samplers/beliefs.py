@@ -2,6 +2,7 @@
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -18,6 +19,20 @@ _CONDITIONED_TOLERANCE = 2e-3
 """In log-odds: a site passes on its news once its belief has moved this far."""
 _UNDAMPED_PASSES = 10
 _MESSAGES_AT_ONCE = 1 << 21
+_MILD = 10.0
+"""A weaker coupling takes a quicker formula, which would lose digits on a stronger one."""
+
+
+class Network(NamedTuple):
+    """Directed edges in the order of `Graph.neighbours`, and room to list the sites with news."""
+
+    starts: Ints
+    others: Ints
+    reverse: Ints
+    couplings: Floats
+    gains: Floats
+    queue: Ints
+    queued: Sets
 
 
 class Beliefs:
@@ -34,12 +49,15 @@ class Beliefs:
         reverse = np.empty_like(others)
         reverse[self._ends] = self._ends[::-1]
         couplings = model.couplings[pairs]
-        self._edges = starts, others, reverse, couplings, np.expm1(couplings.clip(max=10))
+        gains = np.expm1(couplings.clip(max=_MILD))
+        queue = np.empty(2 * model.size, np.int64), np.zeros(model.size, bool)
+        self._network = Network(starts, others, reverse, couplings, gains, *queue)
         self.state = np.concatenate([model.linear, np.full(model.size, np.inf), 0.0 * others])
         step = 1 + _MESSAGES_AT_ONCE // (len(others) + 1)
         for done in range(0, _PASSES, step):
             check_deadline()
-            _propagate(*self._edges, self.state, 0, done, min(done + step, _PASSES), _TOLERANCE)
+            passes = done, min(done + step, _PASSES)
+            _propagate(self._network, self.state, 0, np.arange(model.size), *passes, _TOLERANCE)
         self.rates = np.exp(-np.logaddexp(0, -self.state[: model.size]))
 
     @cached_property
@@ -66,7 +84,7 @@ class Beliefs:
         while groups:
             check_deadline()
             state, site, first, last = groups.pop()
-            site, visitors = _descend(*self._edges, state, site, sets[first:last], rng)
+            site, visitors = _descend(self._network, state, site, sets[first:last], rng)
             if visitors:
                 middle, other = first + visitors, state.copy()
                 state[site], other[site] = np.inf, -np.inf
@@ -80,32 +98,36 @@ class Beliefs:
 
 @kernel
 def _propagate(
-    starts: Ints,
-    others: Ints,
-    reverse: Ints,
-    couplings: Floats,
-    gains: Floats,
+    network: Network,
     state: Floats,
     first: int,
+    disturbed: Ints,
     done: int,
     passes: int,
     tolerance: float,
 ) -> int:
-    """Pass messages among the sites from `first` on, and count the work."""
-    size, work = len(starts) - 1, 0
+    """Spread news from the `disturbed` sites among those from `first` on, and count the work."""
+    starts, others, reverse, couplings, gains, queue, queued = network
+    size, work, count = len(queued), 0, 0
     odds, sent, heard = state[:size], state[size : 2 * size], state[2 * size :]
+    for site in disturbed:
+        if site >= first and abs(odds[site] - sent[site]) > tolerance:
+            queue[count], queued[site] = site, True
+            count += 1
     for step in range(done, passes):
+        if count == 0:
+            break
         # Damping calms messages that have failed to settle by themselves.
-        trust, before = 1.0 if step < _UNDAMPED_PASSES else 0.5, work
-        for site in range(first, size):
-            if abs(odds[site] - sent[site]) <= tolerance:
-                continue
-            largest = 0.0
+        trust, end = 1.0 if step < _UNDAMPED_PASSES else 0.5, count
+        for place in range(count):
+            site = queue[place]
+            queued[site], largest = False, 0.0
             for edge in range(starts[site + 1] - 1, starts[site] - 1, -1):
-                if others[edge] < first:
+                other = others[edge]
+                if other < first:
                     break
                 cavity, coupling = odds[site] - heard[edge], couplings[edge]
-                if abs(coupling) < 10:
+                if abs(coupling) < _MILD:
                     message = math.log(1 + gains[edge] / (1 + math.exp(-cavity)))
                 else:
                     joint = cavity + coupling
@@ -113,22 +135,26 @@ def _propagate(
                     message = max(joint, 0.0) - max(cavity, 0.0) + math.log(tails)
                 change = trust * (message - heard[reverse[edge]])
                 heard[reverse[edge]] += change
-                odds[others[edge]] += change
+                odds[other] += change
+                if not queued[other] and abs(odds[other] - sent[other]) > tolerance:
+                    queue[end], queued[other] = other, True
+                    end += 1
                 largest, work = max(largest, abs(change)), work + 1
-            # A damped message has only gone half way, so its site must send again.
-            sent[site] = odds[site] if trust == 1 or largest <= tolerance else math.inf
-        if work == before:
-            break
+            sent[site] = odds[site]
+            if trust < 1 and largest > tolerance:  # its messages have only gone half way
+                queue[end], queued[site], sent[site] = site, True, math.inf
+                end += 1
+        for place in range(count, end):
+            queue[place - count] = queue[place]
+        count = end - count
+    for place in range(count):
+        queued[queue[place]] = False
     return work
 
 
 @kernel
 def _descend(
-    starts: Ints,
-    others: Ints,
-    reverse: Ints,
-    couplings: Floats,
-    gains: Floats,
+    network: Network,
     state: Floats,
     first: int,
     sets: Sets,
@@ -138,8 +164,8 @@ def _descend(
 
     Gives the next site, and how many of the sets visit it if they disagree there.
     """
+    starts, others, reverse, couplings = network[:4]
     size, work, count = len(starts) - 1, 0, len(sets)
-    edges = starts, others, reverse, couplings, gains
     for site in range(first, size):
         if work > _MESSAGES_AT_ONCE:
             return site, 0
@@ -154,6 +180,8 @@ def _descend(
             if others[edge] > site:
                 message = couplings[edge] if visitors else 0.0
                 state[others[edge]] += message - state[2 * size + reverse[edge]]
-        passes = np.int64(0), np.int64(_CONDITIONED_PASSES)
-        work += _propagate(*edges, state, site + 1, *passes, _CONDITIONED_TOLERANCE)
+        near = others[starts[site] : starts[site + 1]]
+        work += _propagate(
+            network, state, site + 1, near, 0, _CONDITIONED_PASSES, _CONDITIONED_TOLERANCE
+        )
     return size, 0

@@ -7,8 +7,10 @@ import numpy as np
 
 from qrgame.arrays import Floats, Sets
 from qrgame.choice import ChoiceModel, Constraints
+from qrgame.deadline import check_deadline
 
 _CHAINS = 64
+_CELLS_AT_ONCE = 1 << 22
 _LEAST_OVERLAP = 0.5
 """Two models that overlap less get another between them. Equal models overlap by 1."""
 
@@ -31,7 +33,7 @@ def log_partition(
         return run(replace(way, parameters=start + position * way.parameters), _CHAINS, length)
 
     def slopes(sets: Sets) -> Floats:
-        return way.utility(sets).reshape(_CHAINS, length)
+        return _by_chain(way.utility, sets)
 
     def climb(low: float, below: Floats, high: float, above: Floats) -> Floats:
         step, overlap = _bridge((high - low) * below, (high - low) * above)
@@ -42,12 +44,21 @@ def log_partition(
         return climb(low, below, middle, between) + climb(middle, between, high, above)
 
     sets = sample(1)
-    allowed = model.constraints.allow(sets).reshape(_CHAINS, length).mean(axis=1)
-    by_chain = climb(0, slopes(sample(0)), 1, slopes(sets))
-    by_chain += np.log(allowed.mean()) + allowed / allowed.mean() - 1
+    allowed = _by_chain(model.constraints.allow, sets).mean(axis=1)
+    views = climb(0, slopes(sample(0)), 1, slopes(sets))
+    views += np.log(allowed.mean()) + allowed / allowed.mean() - 1
     # An event too rare to have been drawn adds nothing to the spread, yet can move log Z this far.
-    error = np.hypot(by_chain.std(ddof=1) / np.sqrt(_CHAINS), 1 / len(sets))
-    return float(model.offset + np.logaddexp(0, odds).sum() + by_chain.mean()), float(error)
+    error = np.hypot(views.std(ddof=1) / np.sqrt(_CHAINS), 1 / len(sets))
+    return float(model.offset + np.logaddexp(0, odds).sum() + views.mean()), float(error)
+
+
+def _by_chain(measure: Callable[[Sets], Floats | Sets], sets: Sets) -> Floats:
+    """A row of values for each chain, worked out in slices to bound time and memory."""
+    values = []
+    for some in np.array_split(sets, 1 + sets.size // _CELLS_AT_ONCE):
+        check_deadline()
+        values.append(measure(some))
+    return np.concatenate(values, dtype=float).reshape(_CHAINS, -1)
 
 
 def _bridge(below: Floats, above: Floats) -> tuple[Floats, float]:

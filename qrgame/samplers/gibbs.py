@@ -11,7 +11,7 @@ from qrgame.samplers.allowed import allowed_starts, refuse_custom
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.chains import sweep
 from qrgame.samplers.replicates import REPLICATES, replicate
-from qrgame.samplers.scans import Scanner
+from qrgame.samplers.scanner import Scanner
 
 _CHAINS = 32
 """The most for each replicate. A larger effort lengthens them rather than pay for more burn-in."""

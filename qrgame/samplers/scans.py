@@ -6,30 +6,34 @@ so a run can be replayed from further back without having stored them.
 """
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.random import Generator
 from numpy.typing import NDArray
 
 from qrgame.arrays import Floats, Ints, Sets, Words
-from qrgame.choice import ChoiceModel
 from qrgame.compiled import kernel
-from qrgame.deadline import check_deadline
 
 Codes = NDArray[np.uint8]
 """For each site: 0 if no chain visits it, 2 if every chain does, and 1 while they may differ."""
+Scratch = tuple[Floats, Floats, Words, Codes]
+"""Room for two vectors of fields, and for a sweep's random bits as words and as bytes."""
 
-_SECONDS_AT_ONCE = 0.05
+BLOCK = 8
+_FRESH = -1
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _EDGES = np.r_[-np.inf, np.log(np.arange(1, 256) / np.arange(255, 0, -1)), np.inf]
 """The first byte b of a uniform number puts its log-odds between _EDGES[b] and _EDGES[b + 1]."""
+_integer: Callable[[Any], int] = np.int64  # type: ignore[assignment]
+"""Numba compiles a kernel again for each literal integer that it is given, unless it is cast."""
 
 
 class Terms(NamedTuple):
     """Site i adds couplings[starts[i]:starts[i + 1]] to the fields of the same span of `others`.
 
-    A dense model has no `others`: its spans are whole rows, padded to suit vector instructions.
+    Spans are padded to whole blocks with zeros aimed at spare fields, as a loop of uneven length
+    is mispredicted. A dense model has no `others`: its spans are whole rows.
     """
 
     linear: Floats
@@ -39,86 +43,6 @@ class Terms(NamedTuple):
     least: Floats
     most: Floats
     """The extremes of each site's field."""
-
-
-class Scanner:
-    """A model laid out for scanning. Only `observe` looks at its constraints."""
-
-    def __init__(self, model: ChoiceModel) -> None:
-        self.model = model
-        size, (first, second) = model.size, model.graph.pairs.T
-        if 16 * len(first) > size * size:
-            width = -(-size // 8) * 8
-            starts, others = np.arange(size + 1) * width, np.zeros(0)
-            self._places = np.array([first * width + second, second * width + first])
-            seconds = 4e-9 + 5e-11 * width
-        else:
-            width, (starts, others, pairs) = size, model.graph.neighbours
-            self._places = np.argsort(pairs, kind="stable").reshape(-1, 2).T.copy()
-            seconds = 4e-9 + 2e-10 * len(others) / size
-        self.sweep_seconds = 3e-8 + seconds * size
-        """A rough cost, from operation counts."""
-        linear, couplings = np.zeros(width), np.zeros(starts[-1] + 1)
-        linear[:size], couplings[self._places] = model.linear, model.couplings
-        least, most = (
-            model.linear + np.add.reduceat(part, starts[:-1]) * (np.diff(starts) > 0)
-            for part in (np.minimum(couplings, 0), np.maximum(couplings, 0))
-        )
-        spans = starts.astype(np.uint64), others.astype(np.uint32)
-        self.terms = Terms(linear, *spans, couplings, least, most)
-
-    def advance(self, starts: Sets, sweeps: int, rng: Generator) -> Sets:
-        """Where a chain from each start stands after `sweeps` sweeps."""
-        codes, step = starts * np.uint8(2), self._at_once(1)
-        for done in range(0, sweeps, step):
-            self._run(codes, new_keys(len(codes), rng), min(step, sweeps - done), False)
-        return codes == 2
-
-    def from_past(self, keys: Words, sweeps: int) -> tuple[Sets, Sets]:
-        """Run every set at once from `sweeps` ago: the sets now, and which of them are unique."""
-        codes = np.ones((len(keys), self.model.size), np.uint8)
-        met = self._run(codes, keys, sweeps, False) <= sweeps
-        return codes == 2, met
-
-    def meeting_times(self, runs: int, limit: int, rng: Generator) -> Ints:
-        """The sweeps until chains from every set agree, or limit + 1."""
-        codes = np.ones((runs, self.model.size), np.uint8)
-        return self._run(codes, new_keys(runs, rng), limit, True)
-
-    def observe(
-        self, starts: Sets, length: int, gap: int, keep: int, rng: Generator, share: float = 1
-    ) -> tuple[Sets, Floats]:
-        """Look at each chain every `gap` sweeps until it has shown `length` allowed sets.
-
-        Gives the first `keep` of each chain, and Rao-Blackwellised moments of them all. A chain
-        watched only while it is allowed (about `share` of the time) preserves the constrained P.
-        """
-        size, rows = self.model.size, self.model.constraints
-        limits = np.ascontiguousarray(rows.weights, dtype=float), *rows.bounds
-        codes, sets = starts * np.uint8(2), np.empty((len(starts), keep, size), bool)
-        sums = np.zeros(size), np.zeros(len(self.terms.couplings))
-        step = self._at_once(len(starts) * (gap + 1) / share)
-        for done in range(0, length, step):
-            check_deadline()
-            keys, stop = new_keys(len(starts), rng), min(done + step, length)
-            _observe(self.terms, *limits, codes, keys, done, stop, gap, sets, *sums)
-        pairs = (sums[1][self._places[0]] + sums[1][self._places[1]]) / 2
-        return sets.reshape(-1, size), np.concatenate([sums[0], pairs]) / (len(starts) * length)
-
-    def _at_once(self, sweeps: float) -> int:
-        return 1 + int(_SECONDS_AT_ONCE / (sweeps * self.sweep_seconds))
-
-    def _run(self, codes: Codes, keys: Words, sweeps: int, stop_early: bool) -> Ints:
-        times, step = np.empty(len(keys), np.int64), self._at_once(sweeps + 1)
-        for first in range(0, len(keys), step):
-            check_deadline()
-            span = slice(first, first + step)
-            _run(self.terms, codes[span], keys[span], sweeps, stop_early, times[span])
-        return times
-
-
-def new_keys(count: int, rng: Generator) -> Words:
-    return rng.integers(1 << 64, size=count, dtype=np.uint64)
 
 
 @kernel
@@ -137,15 +61,16 @@ def _scan(
     low: Floats,
     high: Floats,
     words: Words,
+    leading: Codes,
     key: np.uint64,
     time: int,
     unknown: int,
-    fresh: bool,
-) -> int:
-    """One sweep, which returns how many sites are still unknown.
+    changes: int,
+) -> tuple[int, int]:
+    """One sweep. It takes and returns how many sites are unknown, and how many last changed.
 
-    `low` and `high` bound the fields, and are worked out first if `fresh`. With no site unknown,
-    pass one array as both.
+    `low` and `high` bound the fields, and are worked out first if `changes` is _FRESH. With no
+    site unknown, pass one array as both.
     """
     linear, starts, others, couplings, _, _ = terms
     size, bounding, dense = len(codes), unknown > 0, len(others) == 0 and len(couplings) > 1
@@ -162,55 +87,73 @@ def _scan(
             for other in range(last - first):
                 low[other] += surely * couplings[first + other]
         elif bounding:
-            for edge in range(first, last):
-                middle = couplings[edge] * (maybe + surely) * 0.5
-                spread = abs(couplings[edge]) * (maybe - surely) * 0.5
-                low[others[edge]] += middle - spread
-                high[others[edge]] += middle + spread
+            while first < last:
+                for place in range(BLOCK):
+                    edge = first + np.uint64(place)
+                    middle = couplings[edge] * ((maybe + surely) / 2)
+                    spread = abs(couplings[edge]) * ((maybe - surely) / 2)
+                    other = others[edge]
+                    low[other] += middle - spread
+                    high[other] += middle + spread
+                first += np.uint64(BLOCK)
         else:
-            for edge in range(first, last):
-                low[others[edge]] += surely * couplings[edge]
+            while first < last:
+                for place in range(BLOCK):
+                    edge = first + np.uint64(place)
+                    low[others[edge]] += surely * couplings[edge]
+                first += np.uint64(BLOCK)
 
-    if fresh:
+    # Where many sites change, adding zeros for the others is quicker than mispredicted branches.
+    always = len(others) > 0 and changes * (len(others) + 27 * size) > len(others) * size
+    if changes == _FRESH:
         for site in range(len(linear)):
             low[site] = linear[site]
         for site in range(len(linear)):
             high[site] = linear[site]
         for site in range(size):
             if codes[site]:
-                change(site, 0, np.int64(codes[site]))
+                change(site, 0, _integer(codes[site]))
 
     for place in range(len(words)):
         words[place] = _random_word(key, 2 * size * time + place)
-    leading = words.view(np.uint8)
+    changes = 0
     for site in range(size):
-        byte, old = leading[site], np.int64(codes[site])
+        byte, old = leading[site], _integer(codes[site])
         new = (low[site] > _EDGES[byte + 1]) + (high[site] > _EDGES[byte])
-        if (new ^ old) | (new & 1):
+        if (new ^ old) | (new & 1) | always:
             if new == 1 and (low[site] > _EDGES[byte] or high[site] <= _EDGES[byte + 1]):
                 # The first byte leaves it open, about once in 256 times: draw 52 more bits.
                 word = _random_word(key, 2 * size * time + size + site)
                 rest = ((word >> np.uint64(12)) + 0.5) * 2.0**-52
                 threshold = math.log((byte + rest) / ((255 - byte) + (1 - rest)))
                 new = (low[site] > threshold) + (high[site] > threshold)
-            if new != old:
+            if (new ^ old) | always:
+                changes += new != old
                 codes[site] = new
                 unknown += (new & 1) - (old & 1)
                 change(site, old, new)
-    return unknown
+    return unknown, changes
 
 
 @kernel
-def _run(
-    terms: Terms, codes: Codes, keys: Words, sweeps: int, stop_early: bool, times: Ints
+def run_chains(
+    terms: Terms,
+    scratch: Scratch,
+    codes: Codes,
+    keys: Words,
+    sweeps: int,
+    stop_early: bool,
+    times: Ints,
 ) -> None:
-    """Sweep each row, which is all known or all unknown, from time -sweeps up to time 0."""
+    """Sweep each row, which is all known or all unknown, from time -sweeps up to time 0.
+
+    `times` gets the sweeps that it took to know every site, or sweeps + 1.
+    """
     size, least, most = codes.shape[1], terms.least, terms.most
-    low, high = np.empty(len(terms.linear)), np.empty(len(terms.linear))
-    words = np.empty((size + 7) // 8, np.uint64)
-    leading = words.view(np.uint8)
+    low, high, words, leading = scratch
     for run in range(len(keys)):
-        row, key, first, unknown = codes[run], keys[run], 0, np.int64(0)
+        row, key, first = codes[run], keys[run], 0
+        unknown, changes = _integer(0), _integer(_FRESH)
         if row[0] == 1:
             # The fields' extremes settle most sites in the first sweep with no bookkeeping.
             for place in range(len(words)):
@@ -227,8 +170,8 @@ def _run(
             elif stop_early:
                 break
             upper = high if unknown else low
-            unknown = _scan(
-                terms, row, low, upper, words, key, step - sweeps, unknown, step == first
+            unknown, changes = _scan(
+                terms, row, low, upper, words, leading, key, step - sweeps, unknown, changes
             )
         if unknown:
             times[run] = sweeps + 1
@@ -246,8 +189,9 @@ def _logistic(odds: float) -> float:
 
 
 @kernel
-def _observe(
+def observe_chains(
     terms: Terms,
+    scratch: Scratch,
     weights: Floats,
     lower: Floats,
     upper: Floats,
@@ -260,15 +204,17 @@ def _observe(
     site_sums: Floats,
     edge_sums: Floats,
 ) -> None:
+    """Record each chain's allowed states number `done` to `stop`; see Scanner.observe."""
     size, starts, others = codes.shape[1], terms.starts, terms.others
-    field, chances = np.empty(len(terms.linear)), np.empty(len(terms.linear))
-    words, visited = np.empty((size + 7) // 8, np.uint64), np.empty(size, np.uint64)
-    used, known = np.empty(len(lower)), np.int64(0)
+    field, chances, words, leading = scratch
+    visited, used, known = np.empty(size, np.uint64), np.empty(len(lower)), _integer(0)
     for chain in range(len(keys)):
-        row, time, seen = codes[chain], np.int64(0), done
+        row, time, seen, changes = codes[chain], _integer(0), done, _integer(_FRESH)
         while seen < stop:
             for _ in range(gap):
-                _scan(terms, row, field, field, words, keys[chain], time, known, time == 0)
+                _, changes = _scan(
+                    terms, row, field, field, words, leading, keys[chain], time, known, changes
+                )
                 time += 1
             visits, allowed = np.uint64(0), True
             for site in range(size):
