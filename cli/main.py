@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from qrgame.cli.learn import learn
 from qrgame.errors import QrgameError
 
 
@@ -19,3 +20,6 @@ class Commands(click.Group):
 @click.version_option(package_name="qrgame")
 def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
+
+
+main.add_command(learn)

@@ -1,0 +1,129 @@
+"""`qrgame learn`: from field records to a game file."""
+
+import json
+import math
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from qrgame.learning.fit import Fit
+
+INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+OUTPUT = click.Path(dir_okay=False, path_type=Path)
+
+
+@click.command()
+@click.argument("visits", type=INPUT)
+@click.option("-o", "--output", type=OUTPUT, required=True, help="The game file to write.")
+@click.option("--rewards", type=INPUT, help="Past rewards, as period,site,reward rows.")
+@click.option("--features", type=INPUT, help="A row for each site and a column for each feature.")
+@click.option("--sites", type=INPUT, help="A site list, which may add sites nobody has visited.")
+@click.option("--test", type=INPUT, help="More visits, to score the fit on but not to fit.")
+@click.option("--county", multiple=True, help="eBird: keep this county code. May be repeated.")
+@click.option("--since", metavar="DATE", help="Keep visits on or after this day.")
+@click.option("--until", metavar="DATE", help="Keep visits on or before this day.")
+@click.option("--top", type=click.IntRange(min=1), help="Keep this many most visited sites.")
+@click.option("--week-start", metavar="DAY", default="monday", help="eBird: default monday.")
+@click.option("--personal", is_flag=True, help="eBird: keep personal locations, often homes.")
+@click.option("--figure", type=OUTPUT, help="Draw records against simulated sets (.png .svg .pdf).")
+@click.option("--paper", is_flag=True, help="Use the paper's XOR-CD settings (B.2.1).")
+@click.option("--keep-failed", is_flag=True, help="Write the game even if it fails the fit check.")
+@click.option("--sampler", help="Default fastest, or xor with --paper.")
+@click.option("--effort", type=click.IntRange(min=1), help="Draws behind each gradient.")
+@click.option("--seed", type=click.IntRange(min=0), default=0)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+def learn(
+    visits: Path,
+    output: Path,
+    test: Path | None,
+    figure: Path | None,
+    paper: bool,
+    keep_failed: bool,
+    sampler: str | None,
+    effort: int | None,
+    seed: int,
+    as_json: bool,
+    **reading: Any,
+) -> None:
+    """Fit a game to VISITS: visitor,period,site rows, or an eBird download."""
+    from qrgame.formats.game_file import save_game
+    from qrgame.formats.records import read_held_out, read_records
+    from qrgame.learning import fit as fitting
+    from qrgame.learning.figure import blank_figure
+
+    used = [path for path in (visits, test, *reading.values()) if isinstance(path, Path)]
+    for path in filter(None, (output, figure)):
+        if path.resolve() in map(Path.resolve, used):
+            raise click.UsageError(f"writing {path} would replace another file of this command")
+        if not path.resolve().parent.is_dir():
+            raise click.UsageError(f"cannot write {path}: its folder does not exist")
+        used.append(path)
+    if figure:
+        blank_figure(figure)
+    records = read_records(visits, **reading)
+    unseen = read_held_out(test, records, reading["rewards"]) if test else None
+    sampler = sampler or ("xor" if paper else "fastest")
+    fit = fitting.learn(
+        records, sampler=sampler, seed=seed, test=unseen, paper=paper, effort=effort
+    )
+    written = fit.check.passed or keep_failed
+    if written:
+        save_game(fit.game, output)
+    if figure:
+        fit.save_figure(figure)
+    if as_json:
+        extra = {"reward_weight": fit.reward_weight, "game": str(output) if written else None}
+        click.echo(json.dumps(fit.report | extra))
+    else:
+        click.echo(summary(fit))
+    if not fit.check.passed:
+        missed = "; ".join(each.what for each in fit.check.comparisons if not each.passed)
+        outcome = f"{output} is marked as failed" if written else "no game was written"
+        raise click.ClickException(f"the fit does not reproduce the records ({missed}): {outcome}")
+    click.echo(f"Wrote {output}.", err=True)
+
+
+def summary(fit: "Fit") -> str:
+    report = fit.report
+    lines = [
+        f"Learned from {report['sets']:,} sets of visits by {report['visitors']:,} visitors, "
+        f"over {len(fit.game.sites):,} sites.",
+        "",
+        _reward_weight(fit),
+        f"Links between sites: {report['pairs']:,} pairs."
+        if report["pairs"]
+        else "Links between sites: none that help to predict visits.",
+        f"Sampler: {report['sampler']} (guarantee: {fit.guarantee}).",
+        "",
+        f"Fit check: {report['status']}. The worst match of each kind:",
+        f"  {'records':>9} {'simulated':>9}",
+    ]
+    for each in fit.check.comparisons:
+        verdict = "ok" if each.passed else "MISS"
+        lines.append(f"  {each.observed:9.3f} {each.simulated:9.3f}  {verdict:4}  {each.what}")
+    for name, score in (("held-out", fit.held_out), ("test", fit.test)):
+        if score:
+            lines += [
+                "",
+                f"Log-likelihood of {score.sets:,} {name} sets (higher is better): "
+                f"{score.fitted:.3f}, against {score.independent:.3f} for independent sites.",
+            ]
+    lines += [*([""] if fit.notes else []), *(f"- {note}" for note in fit.notes)]
+    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+
+
+def _reward_weight(fit: "Fit") -> str:
+    if fit.reward_weight is None:
+        return "Reward weight: not learned."
+    text = f"Reward weight: {fit.reward_weight:.3g}"
+    if fit.interval is None:
+        return f"{text}."
+    low, high = fit.interval
+    text += f" (95% interval {low:.3g} to {high:.3g})."
+    if low <= 0 <= high:
+        return text
+    points, verb = math.log(2) / abs(fit.reward_weight), "double" if low > 0 else "halve"
+    return f"{text} About {points:.3g} points {verb} the odds of a visit."

@@ -1,0 +1,1 @@
+"""Fitting a follower to field records."""

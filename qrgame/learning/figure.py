@@ -1,0 +1,73 @@
+"""The paper's Figure 3: records and simulated sets in two principal components, by rewards."""
+
+from io import BytesIO
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from qrgame.arrays import Sets
+from qrgame.errors import InputError
+from qrgame.formats.files import write_whole
+from qrgame.learning.data import Data
+from qrgame.samplers.shifted import Sampled
+
+_PANELS = 16
+_POINTS = 300
+
+
+class Panel(NamedTuple):
+    title: str
+    observed: Sets
+    simulated: Sets
+
+
+def panels(data: Data, sample: Sampled, rng: Generator) -> tuple[Panel, ...]:
+    """One for each reward scheme, in order of total reward; many schemes are put in bands."""
+    frame, made = data.frame, []
+    totals = frame.mean_rewards.sum() + (frame.reward_unit or 0) * data.shifts.sum(axis=1)
+    for band in np.array_split(np.argsort(totals), min(len(totals), _PANELS)):
+        rows = np.isin(data.schemes, band)
+        observed = data.sets[rng.permutation(np.flatnonzero(rows))[:_POINTS]]
+        weights = sample.weights(data.shares(rows))
+        simulated = sample.sets[rng.choice(len(weights), len(observed), p=weights)]
+        ends = dict.fromkeys(f"{total:.4g}" for total in totals[band[[0, -1]]].round(9) + 0)
+        made.append(Panel(f"total reward {' to '.join(ends)}", observed, simulated))
+    return tuple(made)
+
+
+def blank_figure(path: str | Path) -> Any:
+    """Raises if no figure could be saved at `path`, so that callers can ask before they fit."""
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path}: a figure's name must end in .png, .svg or .pdf")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("the figure needs matplotlib: pip install 'qrgame[plot]'") from None
+    return Figure(layout="constrained")
+
+
+def save_figure(shown: tuple[Panel, ...], path: str | Path) -> None:
+    figure = blank_figure(path)
+    observed = np.concatenate([panel.observed for panel in shown]).astype(float)
+    centre = observed.mean(axis=0)
+    axes = np.zeros((2, len(centre)))
+    leading = np.linalg.svd(observed - centre, full_matrices=False)[2][:2]
+    axes[: len(leading)] = leading
+    columns = min(len(shown), 4)
+    rows = -(-len(shown) // columns)
+    figure.set_size_inches(2.6 * columns + 2, 2.4 * rows + 1.5)
+    grid = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    for plot, panel in zip(grid, shown, strict=False):
+        plot.plot(*axes @ (panel.observed - centre).T, "o", c="#009e73", alpha=0.4, label="records")
+        plot.plot(*axes @ (panel.simulated - centre).T, "x", c="#d55e00", ms=4, label="simulated")
+        plot.set_title(panel.title, fontsize=10)
+    for plot in grid[len(shown) :]:
+        plot.remove()
+    figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
+    figure.supxlabel("first principal component")
+    figure.supylabel("second principal component")
+    picture = BytesIO()
+    figure.savefig(picture, format=Path(path).suffix[1:].lower())
+    write_whole(path, picture.getvalue())

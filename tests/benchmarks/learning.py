@@ -1,0 +1,171 @@
+"""Measure `qrgame.learn`: python -m tests.benchmarks.learning STUDY... [--data FOLDER] [--seeds N]
+
+FOLDER holds recreation/ (2012 Canadian Nature Survey, with Patrick Lloyd-Smith's travel costs, from
+the R package rmdcev) and retail/ (Daqing Chen's Online Retail data). The other studies simulate.
+"""
+
+import argparse
+import resource
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+
+import qrgame
+from qrgame.formats.records import read_held_out, read_records
+from qrgame.game import Game
+from qrgame.learning.fit import learn
+from qrgame.records import Records
+from qrgame.samplers.perfect import PerfectSampler
+
+WEIGHT = 0.15
+
+
+def timed(records, **options):
+    clock, processor = time.perf_counter(), time.process_time()
+    fit = learn(records, **options)
+    print(
+        f"{time.perf_counter() - clock:.1f} s ({time.process_time() - processor:.1f} s of CPU):",
+        {key: fit.report[key] for key in ("status", "pairs", "ridge", "limited_by_reach")},
+        fit.held_out,
+    )
+    return fit
+
+
+def simulated(seed, sites=116, sets=1112, visitors=50, linked=False):
+    """A known game and its records. Only the least popular 43% of the sites carry points.
+
+    Couplings are dense and weak, or with `linked` sparse and strong. Empty weeks are dropped.
+    """
+    rng = np.random.default_rng(seed)
+    features = rng.normal(size=(32, sites))
+    appeal = rng.normal(0, 0.16, 32) @ features + rng.normal(0, 0.5, sites)
+    remote = appeal <= np.sort(appeal)[sites * 50 // 116 - 1]
+    names = [f"s{site}" for site in range(sites)]
+    follower = {"utility": appeal - 3.9 - np.log(sites / 116), "reward_weight": WEIGHT}
+    if linked:
+        ends = rng.permutation(sites)
+        follower["pairs"] = [(names[i], names[j], rng.uniform(0.5, 2)) for i, j in pairwise(ends)]
+    else:
+        upper = np.triu(rng.uniform(-0.03, 0.04, (sites, sites)), 1)
+        follower["interaction"] = (upper + upper.T) * (116 / sites)
+    some = [{"weights": np.ones(sites), "lower": 1}]
+    game = Game(sites=names, follower=follower, constraints=some)
+    schemes = rng.integers(1, 16, (16, sites)) * remote
+    periods = np.sort(rng.integers(16, size=sets))
+    drawn = [
+        PerfectSampler().draw(game.response(game.followers[0], rewards), count, rng).sets
+        for rewards, count in zip(schemes, np.bincount(periods), strict=True)
+    ]
+    records = Records(
+        np.concatenate(drawn),
+        sites=names,
+        visitors=rng.integers(visitors, size=sets),
+        periods=periods,
+        rewards=schemes,
+        features=features,
+    )
+    return game, records, remote
+
+
+def recreation(options):
+    folder = options.data / "recreation"
+    records = read_records(folder / "visits.csv", rewards=folder / "rewards.csv")
+    test = read_held_out(folder / "visits-test.csv", records, folder / "rewards.csv")
+    for seed in range(options.seeds):
+        fit = timed(records, test=test, seed=seed)
+        print(f"  {fit.test}, weight {fit.reward_weight:.3f} in {np.round(fit.interval, 3)}")
+
+
+def retail(options):
+    records = read_records(options.data / "retail" / "visits.csv")
+    for seed in range(options.seeds):
+        game = timed(records, seed=seed).game
+        rng = np.random.default_rng(seed)
+        sets = PerfectSampler().draw(game.followers[0].model, 20_000, rng).sets
+        miss = np.abs(sets.mean(axis=0) - records.sets.mean(axis=0)).max()
+        print(
+            f"  fresh exact draws: mean size {sets.sum(axis=1).mean():.3f}, worst rate {miss:.4f}"
+        )
+
+
+def interval(options):
+    """How often the interval holds the true reward weight, at the paper's size."""
+    for linked in (False, True):
+        inside = 0
+        for seed in range(options.seeds):
+            fit = timed(simulated(seed, linked=linked)[1], seed=seed)
+            inside += fit.interval[0] <= WEIGHT <= fit.interval[1]
+            print(f"  weight {fit.reward_weight:.4f} in {np.round(fit.interval, 4)}")
+        print(f"linked={linked}: inside on {inside} of {options.seeds} seeds")
+
+
+def planning(options):
+    """The share of the true game's gap that rewards solved from the fitted game close."""
+    for seed in range(options.seeds):
+        truth, records, remote = simulated(seed)
+        wanted = np.where(remote, -3.0, -3.5)
+        wishes = {
+            "target": {"visit_rates": 1 / (1 + np.exp(-wanted))},
+            "rewards": {"upper": 15.0 * remote, "initial": 2.0 * remote, "total": {"upper": 500}},
+        }
+        truth, fitted = truth.replace(**wishes), timed(records, seed=seed).game.replace(**wishes)
+        plans = [qrgame.solve(game, sampler="fastest").rewards for game in (fitted, truth)]
+        ours, best = (qrgame.evaluate(truth, r, "dm", sampler="fastest").objective for r in plans)
+        print(f"  closed {ours / best:.2%} of {-best:.3f}")
+
+
+def hidden(options):
+    """Squared error in the rates of 20 sites whose visits and rewards the fit never saw."""
+    for seed in range(options.seeds):
+        truth, full, _ = simulated(seed)
+        shown = np.random.default_rng(seed).permutation(len(full.sites)) >= 20
+        rows = (full.sets & shown).any(axis=1)
+        records = Records(
+            (full.sets & shown)[rows],
+            visitors=full.visitors[rows],
+            periods=full.periods[rows],
+            rewards=full.rewards * shown,
+            features=full.features,
+        )
+        true, predicted = (
+            PerfectSampler()
+            .estimate(game.followers[0].model, 20_000, np.random.default_rng(seed))
+            .visit_rates
+            for game in (truth, timed(records, seed=seed).game)
+        )
+        ours, mean = (((true - x)[~shown] ** 2).mean() for x in (predicted, true[shown].mean()))
+        print(f"  squared error is {ours / mean:.2f} of the overall mean's")
+
+
+def many_schemes(options):
+    """Every set has its own rewards, on too many sites to list the sets."""
+    for seed in range(options.seeds):
+        truth, _, remote = simulated(seed, linked=True)
+        rng, follower = np.random.default_rng(seed), truth.followers[0]
+        rewards = rng.integers(1, 16, (1600, len(remote))) * remote
+        sets = [PerfectSampler().draw(truth.response(follower, r), 1, rng).sets[0] for r in rewards]
+        fit = timed(Records(sets, rewards=rewards), seed=seed)
+        print(f"  weight {fit.reward_weight:.4f} in {np.round(fit.interval, 4)}")
+
+
+def large(options):
+    """1,200 sites and 100,000 sets."""
+    fit = timed(simulated(0, 1200, 100_000, 5000, linked=True)[1])
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    print(f"  weight {fit.reward_weight:.4f} in {np.round(fit.interval, 4)}, peak {peak:.0f} MB")
+
+
+if __name__ == "__main__":
+    studies = {
+        study.__name__: study
+        for study in (recreation, retail, interval, planning, hidden, many_schemes, large)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="+", choices=studies)
+    parser.add_argument("--data", type=Path, default=Path())
+    parser.add_argument("--seeds", type=int, default=20)
+    arguments = parser.parse_args()
+    for name in arguments.studies:
+        studies[name](arguments)
