@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from qrgame.arrays import Floats, Ints
+from qrgame.arrays import Floats, Ints, Sets
 
 NEGLIGIBLE = math.log(1e-14)
 """The branches skipped in one step hold at most this log share of Z between them."""
@@ -20,20 +21,20 @@ class Branches(NamedTuple):
     fields: Floats
     """What a visit to each free site would add."""
 
-    def take(self, which: Ints | list[int]) -> "Branches":
-        return Branches(*(np.take(values, which, axis=-1) for values in self))
+    def take(self, which: Ints) -> "Branches":
+        return Branches(self.codes[which], self.utilities[which], self.fields.take(which, axis=1))
 
     def seconds_to_split(self) -> float:
         return 4e-5 + 8e-9 * (self.fields.size + 3 * len(self.codes))
 
 
 def branch_bytes(size: int) -> int:
-    """A branch with its share of the temporary arrays."""
-    return 32 * (size + 2)
+    """A branch with its share of the temporary arrays and of the branches set aside."""
+    return 64 * (size + 2)
 
 
 class Brancher:
-    """Sites are renumbered by `order`, the most decided first."""
+    """`order` renumbers the sites, the strongly coupled first: fixing them tightens bounds."""
 
     def __init__(self, linear: Floats, couplings: Floats, nonempty: bool) -> None:
         self.size, self.nonempty = len(linear), nonempty
@@ -41,7 +42,8 @@ class Brancher:
         self.floor = height if peak.any() or not nonempty else float(linear.max())
         """A lower bound on log Z."""
         margins = np.abs(linear + couplings @ peak)
-        self.order = order = np.argsort(-margins, kind="stable")
+        influence = margins + 2 * np.abs(couplings).sum(axis=0)
+        self.order = order = np.argsort(-influence, kind="stable")
         self.linear, self.couplings = linear[order], couplings[np.ix_(order, order)]
         self._slopes, self._constants = _planes(self.couplings, peak[order], margins[order])
 
@@ -50,6 +52,10 @@ class Brancher:
 
     def raise_floor(self, log_weight: float) -> None:
         self.floor = max(self.floor, log_weight)
+
+    def could_matter(self, log_weights: ArrayLike, count: int) -> Sets:
+        """Whether `count` such weights would show in Z."""
+        return np.greater_equal(log_weights, self.floor + NEGLIGIBLE - math.log(count))
 
     def split(self, branches: Branches) -> Branches:
         """Fix the next site both ways, and keep the branches that could matter."""
@@ -60,7 +66,7 @@ class Brancher:
             np.concatenate([utilities, utilities + fields[0]]),
             np.concatenate([fields[1:], fields[1:] + self.couplings[site + 1 :, site, None]], 1),
         )
-        matters = self.bounds(both) >= self.floor + NEGLIGIBLE - math.log(len(both.codes))
+        matters = self.could_matter(self.bounds(both), len(both.codes))
         if self.nonempty and site + 1 == self.size:
             matters &= both.codes != 0
         return both.take(np.flatnonzero(matters))

@@ -5,6 +5,7 @@ and in a peaked game leaves so few sets that they can be listed.
 """
 
 import math
+from collections.abc import Generator as Steps
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -15,7 +16,7 @@ from qrgame.arrays import Floats, Ints, Sets
 from qrgame.choice import ChoiceModel
 from qrgame.deadline import check_deadline
 from qrgame.errors import OutOfReach
-from qrgame.samplers.exact.branching import NEGLIGIBLE, Branches, Brancher, branch_bytes
+from qrgame.samplers.exact.branching import Brancher, Branches, branch_bytes
 from qrgame.samplers.exact.method import normalise, pick
 from qrgame.samplers.exact.products import (
     SAFE_RANGE,
@@ -29,7 +30,10 @@ MOST_SITES = 38
 """Each one more doubles the time."""
 LARGEST_PRODUCT = 31
 """Larger ones gain no speed, and would keep a time limit waiting."""
+SMALLEST_PRODUCT = 9
 BRANCHING_PAYS_FROM = 25
+RETREAT = 3
+"""How many more sites to fix after a product proves unsafe."""
 LEAST_LOG_PARTITION = 0.1
 """Below this, taking the empty set out of a product would cost digits, and most draws."""
 
@@ -103,8 +107,8 @@ class Dense:
         # A product is still held while the next is made, and the branches get the other half.
         while self.largest and 4 * product_bytes(self.largest) > max_bytes:
             self.largest -= 1
-        self.most_branches = min(max_bytes // 2 // branch_bytes(size), 2**18)
-        if 2 ** (size - self.largest) > self.most_branches:
+        self.most_branches = min(max_bytes // 2 // branch_bytes(size), 2**17)
+        if self.most_branches < 2 or self.largest < min(size, SMALLEST_PRODUCT):
             raise OutOfReach(f"matrix products on {size} sites need more memory than that")
 
     def seconds(self, model: ChoiceModel) -> float:
@@ -114,8 +118,8 @@ class Dense:
     def totals(self, model: ChoiceModel) -> tuple[float, Floats]:
         places, parts = self._partition(model)
         log_partition, rates = -math.inf, np.zeros((model.size, model.size))
-        for log_partition, share, part in _with_shares(parts):  # noqa: B007
-            rates = (1 - share) * rates + share * part.rates()
+        for so_far, share, part in _with_shares(parts):
+            log_partition, rates = so_far, (1 - share) * rates + share * part.rates()
         first, second = places[model.graph.pairs.T]
         return log_partition, np.concatenate([rates[places, places], rates[first, second]])
 
@@ -139,53 +143,67 @@ class Dense:
         return np.argsort(brancher.order), self._parts(brancher)
 
     def _parts(self, brancher: Brancher) -> Iterator[Part]:
-        pending = [brancher.root()]
+        pending = [(brancher.root(), self.largest)]
         while pending:
-            branches = self._cheapest_depth(brancher, pending.pop())
-            if not len(branches.codes):
-                continue
-            fixed = brancher.size - len(branches.fields)
-            if fixed == brancher.size:
+            branches, largest = pending.pop()
+            branches, crowded = self._cheapest_depth(brancher, branches, largest)
+            free, count = branches.fields.shape
+            if crowded:
+                pending += [(branches.take(half), largest) for half in _halves(count)]
+            elif free:
+                unsafe = yield from self._multiply(brancher, branches)
+                if len(unsafe.codes):
+                    pending.append((unsafe, max(free - RETREAT, 0)))
+            elif count:
                 chances = branches.utilities.copy()
-                listed = _Listed(fixed, branches.codes, chances, normalise(chances))
+                listed = _Listed(brancher.size, branches.codes, chances, normalise(chances))
                 brancher.raise_floor(listed.log_weight)
                 yield listed
-                continue
-            unsafe = []
-            for k in np.argsort(-brancher.bounds(branches)):
-                check_deadline()
-                code, utility = int(branches.codes[k]), float(branches.utilities[k])
-                product = Product(branches.fields[:, k], brancher.couplings[fixed:, fixed:])
-                # The free sites' 2^m sets are one of 2^fixed such branches.
-                if utility + product.ceiling + brancher.size * math.log(2) < (
-                    brancher.floor + NEGLIGIBLE
-                ):
-                    continue
-                part = _Multiplied(product, self.nonempty and not code, fixed, code, utility)
-                if part.is_accurate(brancher.floor):
-                    brancher.raise_floor(part.log_weight)
-                    yield part
-                else:
-                    unsafe.append(k)
-            step = max(self.most_branches // 4, 1)
-            for begin in reversed(range(0, len(unsafe), step)):
-                pending.append(brancher.split(branches.take(unsafe[begin : begin + step])))
 
-    def _cheapest_depth(self, brancher: Brancher, branches: Branches) -> Branches:
-        """Fix more sites while that takes little time beside the products that it might save."""
+    def _cheapest_depth(
+        self, brancher: Brancher, branches: Branches, largest: int
+    ) -> tuple[Branches, bool]:
+        """Fix more sites while that takes little time beside the products that it might save.
+
+        The flag says that it would have gone on, had there been room.
+        """
         best, least, spent = branches, math.inf, 0.0
         while True:
             check_deadline()
             free, count = branches.fields.shape
             if not free or not count:
-                return branches
-            if free <= self.largest:
+                return branches, False
+            if free <= largest:
                 if count * product_seconds(free) < least:
                     best, least = branches, count * product_seconds(free)
                 spent += branches.seconds_to_split()
-                if spent > least / 4 or 2 * count > self.most_branches:
-                    return best
+                if spent > least / 3:
+                    return best, False
+            if 2 * count > self.most_branches:
+                return (branches, True) if best is branches or free > largest else (best, False)
             branches = brancher.split(branches)
+
+    def _multiply(self, brancher: Brancher, branches: Branches) -> Steps[Part, None, Branches]:
+        """A product for each branch, heaviest first. Return those left at the first unsafe one."""
+        fixed = brancher.size - len(branches.fields)
+        order = np.argsort(-brancher.bounds(branches))
+        for done, k in enumerate(order):
+            check_deadline()
+            code, utility = int(branches.codes[k]), float(branches.utilities[k])
+            product = Product(branches.fields[:, k], brancher.couplings[fixed:, fixed:])
+            if not brancher.could_matter(utility + product.ceiling, 2**brancher.size):
+                continue
+            part = _Multiplied(product, self.nonempty and not code, fixed, code, utility)
+            if not part.is_accurate(brancher.floor):
+                return branches.take(order[done:])
+            brancher.raise_floor(part.log_weight)
+            yield part
+        return branches.take(order[:0])
+
+
+def _halves(count: int) -> list[Ints]:
+    """The first half comes last, to be taken first from a stack."""
+    return np.array_split(np.arange(count), 2)[::-1]
 
 
 def _with_shares(parts: Iterator[Part]) -> Iterator[tuple[float, float, Part]]:

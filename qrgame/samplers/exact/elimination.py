@@ -20,7 +20,7 @@ from qrgame.samplers.exact.ordering import Order
 
 BYTES_AN_ENTRY = 18
 """Two tables of floats, and an index as long as the largest, which has at most half the entries."""
-SECONDS_AN_ENTRY = 2.5e-8
+SECONDS_AN_ENTRY = 2e-8
 WORK_A_CALL = 2**22
 
 

@@ -17,6 +17,7 @@ from qrgame.errors import NoAllowedSet, OutOfReach
 from qrgame.samplers.exact.method import normalise, pick
 
 BYTES_A_NODE = 20
+BYTES_A_WEIGHT = 64
 ALWAYS_SEARCHED = 24
 """Up to this many sites, only memory limits the search."""
 MOST_NODES = 2**ALWAYS_SEARCHED
@@ -62,8 +63,8 @@ class Listing:
         count = state[0]
         if outcome != _DONE:
             raise OutOfReach(
-                "the constraints leave too many sets to list: the search stopped after "
-                f"{np.count_nonzero(allowed[:count]):,} allowed ones"
+                "the sets that the constraints allow cannot all be listed: the search was "
+                f"unfinished after {np.count_nonzero(allowed[:count]):,} of them"
             )
         if count == 1 and not allowed[0]:
             raise NoAllowedSet

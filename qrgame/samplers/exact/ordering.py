@@ -27,23 +27,26 @@ class Order(NamedTuple):
     width: int
 
 
-def best_order(graph: Graph, most_entries: int) -> Order:
-    """The best of up to three heuristics. If its `entries` pass the limit, none was found."""
+def best_order(graph: Graph, most_entries: int, *, insist: bool = False) -> Order:
+    """The best of up to three heuristics. If its `entries` pass the limit, none was found.
+
+    The slower ones are tried where they may save time or, with `insist`, a refusal.
+    """
     degrees = np.bincount(graph.pairs.ravel(), minlength=graph.size)
     least_width = max(int(degrees.min()), len(graph.pairs) // graph.size)
     if 2**least_width > most_entries:
         return Order([], [], 2**least_width, least_width)
 
-    def better(known: Order, turns: Callable[[Links], Iterator[int]]) -> Order:
+    def better(known: Order, turns: Callable[[Links], Iterator[int]], pays_from: int) -> Order:
+        if known.entries <= (min(pays_from, most_entries) if insist else pays_from):
+            return known
         other = _follow(graph, turns, min(most_entries, known.entries))
         return other if other.entries < known.entries else known
 
     order = _follow(graph, _fewest_neighbours, most_entries)
-    if order.entries > FILL_PAYS_FROM * graph.size and graph.size <= FILL_MOST_SITES:
-        order = better(order, _least_fill)
-    if order.entries > SWEEP_PAYS_FROM:
-        order = better(order, lambda _: _sweep(graph))
-    return order
+    if graph.size <= FILL_MOST_SITES:
+        order = better(order, _least_fill, FILL_PAYS_FROM * graph.size)
+    return better(order, lambda _: _sweep(graph), SWEEP_PAYS_FROM)
 
 
 def _follow(graph: Graph, turns: Callable[[Links], Iterator[int]], most_entries: int) -> Order:

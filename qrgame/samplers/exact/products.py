@@ -23,7 +23,7 @@ SAFE_RANGE = 390.0
 
 
 def product_seconds(size: int) -> float:
-    return 8e-5 + 4e-9 * _entries(size) + 6e-11 * 2.0**size
+    return 8e-5 + 3e-9 * _entries(size) + 1e-10 * 2.0**size
 
 
 def product_bytes(size: int) -> int:

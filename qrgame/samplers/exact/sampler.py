@@ -7,18 +7,19 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.random import Generator
 
-from qrgame.choice import ChoiceModel, Constraints, Graph
+from qrgame.choice import ChoiceModel, Constraints
 from qrgame.errors import OutOfReach
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.exact.dense import Dense
 from qrgame.samplers.exact.elimination import BYTES_AN_ENTRY, SECONDS_AN_ENTRY, Elimination, Tree
-from qrgame.samplers.exact.listing import Listing, reach
+from qrgame.samplers.exact.listing import BYTES_A_WEIGHT, Listing, reach
 from qrgame.samplers.exact.method import Method
 from qrgame.samplers.exact.ordering import best_order
 
 Plan = TypeVar("Plan")
 
-PLANNING_SECONDS_A_SITE = 1.5e-5
+PLANNING_SECONDS = 2e-4
+"""A game that matrix products finish sooner than this is not worth a plan, or a compiled loop."""
 
 
 class _Recent(Generic[Plan]):
@@ -53,11 +54,13 @@ class ExactSampler:
     least one visit", and games whose constraints allow up to some millions of sets.
     """
 
-    max_bytes: int = 600_000_000
+    max_bytes: int = 500_000_000
     """The most memory that a call may use for its tables, and for the draws that it returns."""
 
     _methods: _Recent[Method] = field(default_factory=lambda: _Recent(8), init=False, repr=False)
-    _lists: _Recent[Listing] = field(default_factory=lambda: _Recent(1), init=False, repr=False)
+    _rules: _Recent[Listing | bool] = field(
+        default_factory=lambda: _Recent(2), init=False, repr=False
+    )
 
     @property
     def name(self) -> str:
@@ -81,7 +84,7 @@ class ExactSampler:
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
         if count * model.size > self.max_bytes:
             raise OutOfReach(
-                f"exact: {count:,} draws of {model.size:,} sites need more than {self._allowance}; "
+                f"{count:,} draws of {model.size:,} sites need more than {self._allowance}; "
                 "ask for fewer at a time"
             )
         return Draws(guarantee="exact", delta=1.0, sets=self._method(model).draw(model, count, rng))
@@ -94,42 +97,38 @@ class ExactSampler:
         graph, constraints = model.graph, model.constraints
         if constraints.custom is not None:
             raise OutOfReach("only the MILP oracle can see custom constraints")
-        nonempty = False
-        if constraints:
-            if not _allows_every_visit(constraints):
-                return self._lists.get(
-                    constraints, lambda: Listing.search(constraints, self.max_bytes)
-                )
-            nonempty = not constraints.allow(np.zeros((1, model.size), bool))[0]
-        return self._methods.get((graph, nonempty), lambda: self._cheapest(model, nonempty))
+        rule = (
+            self._rules.get(constraints, lambda: self._rule(constraints)) if constraints else False
+        )
+        if isinstance(rule, Listing):
+            return rule
+        return self._methods.get((graph, rule), lambda: self._cheapest(model, nonempty=rule))
+
+    def _rule(self, constraints: Constraints) -> Listing | bool:
+        """The allowed sets or, if every set with a visit is one, whether the empty set is out."""
+        spare = self.max_bytes - BYTES_A_WEIGHT * constraints.weights.size
+        if spare <= 0:
+            raise OutOfReach(f"searching so many constraints needs more than {self._allowance}")
+        (least, most), (lower, upper) = reach(constraints.weights), constraints.bounds
+        if ((least[0] >= lower) & (most[0] <= upper)).all():
+            return bool(((lower > 0) | (upper < 0)).any())
+        return Listing.search(constraints, spare)
 
     def _cheapest(self, model: ChoiceModel, nonempty: bool) -> Method:
-        most_entries = self.max_bytes // BYTES_AN_ENTRY
+        graph, most_entries = model.graph, self.max_bytes // BYTES_AN_ENTRY
         try:
             dense = Dense(model.size, nonempty, self.max_bytes)
         except OutOfReach as refusal:
-            try:
-                return self._elimination(model.graph, nonempty, most_entries)
-            except OutOfReach as other:
-                raise OutOfReach(f"{other}, and {refusal}") from None
-        spare = dense.seconds(model) - PLANNING_SECONDS_A_SITE * model.size
-        try:
-            worthwhile = min(most_entries, int(spare / SECONDS_AN_ENTRY))
-            return self._elimination(model.graph, nonempty, worthwhile)
-        except OutOfReach:
-            return dense
-
-    def _elimination(self, graph: Graph, nonempty: bool, most_entries: int) -> Elimination:
-        order = best_order(graph, most_entries)
-        if order.entries > most_entries:
-            raise OutOfReach(
-                f"variable elimination meets a width of {order.width} or more, "
-                f"whose tables outgrow {self._allowance}"
-            )
+            order = best_order(graph, most_entries, insist=True)
+            if order.entries > most_entries:
+                raise OutOfReach(
+                    f"variable elimination meets a width of {order.width} or more, whose tables "
+                    f"outgrow {self._allowance}, and {refusal}"
+                ) from None
+        else:
+            spare = dense.seconds(model) - PLANNING_SECONDS
+            most_entries = min(most_entries, int(spare / SECONDS_AN_ENTRY))
+            order = best_order(graph, most_entries)
+            if order.entries > most_entries:
+                return dense
         return Elimination(Tree(graph, order), nonempty)
-
-
-def _allows_every_visit(constraints: Constraints) -> bool:
-    """Whether the rows forbid no set but, perhaps, the empty one."""
-    (least, most), (lower, upper) = reach(constraints.weights), constraints.bounds
-    return bool(((least[0] >= lower) & (most[0] <= upper)).all())

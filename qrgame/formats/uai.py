@@ -1,0 +1,147 @@
+"""Binary pairwise models in the format of the UAI inference competitions.
+
+A file is words separated by any white space: MARKOV or BAYES; the number of variables and each
+one's number of states; the number of tables and each one's scope; then each table's entries, with
+the last variable of its scope changing fastest. Variable i is site i, and state 1 is a visit.
+"""
+
+import math
+import sys
+from dataclasses import replace
+from decimal import Decimal, InvalidOperation
+from pathlib import Path
+
+import numpy as np
+
+from qrgame.choice import ChoiceModel, Constraints
+from qrgame.errors import InputError
+
+MOST_CONSTRAINT_WEIGHTS = 4_000_000
+"""Each zero entry becomes a constraint, which has a weight for every variable."""
+
+Scope = tuple[int, ...]
+
+
+class _Words:
+    """A file's words in order. Its errors name the line of the last one read."""
+
+    def __init__(self, path: str | Path) -> None:
+        try:
+            lines = Path(path).read_text(encoding="utf-8-sig").splitlines()
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"cannot read {path}: it is not UTF-8 text") from None
+        self.path, self.line = path, 1
+        self._words = ((k, word) for k, line in enumerate(lines, 1) for word in line.split())
+
+    def fault(self, cause: str) -> InputError:
+        return InputError(f"{self.path}, line {self.line}: {cause}")
+
+    def take(self, what: str) -> str:
+        self.line, word = next(self._words, (self.line, ""))
+        if not word:
+            raise self.fault(f"the file is cut short: it ends before {what}")
+        return word
+
+    def count(self, what: str) -> int:
+        word = self.take(what)
+        if not word.isdecimal() or len(word) > 18:
+            raise self.fault(f"{what} must be a whole number, not {word[:40]!r}")
+        return int(word)
+
+    def log_entry(self, table: str) -> float:
+        word = self.take(f"the last entry of {table}")
+        try:
+            entry = Decimal(word)
+        except InvalidOperation:
+            entry = Decimal("NaN")
+        if not entry.is_finite():
+            raise self.fault(f"an entry of {table} must be a finite number, not {word[:40]!r}")
+        if entry < 0:
+            raise self.fault(f"{table} has the negative entry {word}; give weights, not their logs")
+        # As a float, 1e-400 would be zero and so forbid a state.
+        in_range = sys.float_info.min < float(entry) < math.inf
+        return math.log(entry) if in_range else float(entry.ln())
+
+    def finish(self) -> None:
+        self.line, word = next(self._words, (self.line, ""))
+        if word:
+            raise self.fault(f"{word[:40]!r} follows the last table")
+
+
+def read_uai(path: str | Path) -> ChoiceModel:
+    """The model whose exp(utility) is the product of the tables. Zeros become constraints."""
+    words = _Words(path)
+    size = _read_variables(words)
+    scopes = [_read_scope(words, k, size) for k in range(words.count("the number of tables"))]
+    offset, linear, pairs, couplings = 0.0, np.zeros(size), [], []
+    forbidden: list[tuple[Scope, int]] = []
+    for number, scope in enumerate(scopes):
+        logs = _read_table(words, number, scope)
+        forbidden += [(scope, state) for state, log in enumerate(logs) if log == -math.inf]
+        logs = [max(logs) if log == -math.inf else log for log in logs]  # any number would do
+        offset += logs[0]
+        for bit, site in enumerate(reversed(scope)):
+            linear[site] += logs[1 << bit] - logs[0]
+        if len(scope) == 2:
+            pairs.append(scope)
+            couplings.append(logs[3] - logs[2] - logs[1] + logs[0])
+    words.finish()
+    if len(forbidden) * size > MOST_CONSTRAINT_WEIGHTS:
+        raise InputError(
+            f"{path}: {len(forbidden):,} entries are zero; with {size:,} variables, at most "
+            f"{MOST_CONSTRAINT_WEIGHTS // size:,} can become constraints"
+        )
+    model = ChoiceModel.from_terms(linear, pairs, couplings, _forbid(forbidden, size))
+    return replace(model, offset=offset)
+
+
+def _read_variables(words: _Words) -> int:
+    kind = words.take("the word MARKOV or BAYES")
+    if kind.upper() not in ("MARKOV", "BAYES"):
+        raise words.fault(f"a UAI model begins with MARKOV or BAYES, not {kind[:40]!r}")
+    size = words.count("the number of variables")
+    if not size:
+        raise words.fault("the model has no variables")
+    for variable in range(size):
+        states = words.count(f"the cardinality of variable {variable}")
+        if states != 2:
+            raise words.fault(
+                f"variable {variable} has cardinality {states}; only binary models can be read"
+            )
+    return size
+
+
+def _read_scope(words: _Words, number: int, size: int) -> Scope:
+    name = f"the scope of table {number}"
+    length = words.count(f"the size of {name}")
+    if length > 2:
+        raise words.fault(f"{name} has {length} variables; only pairwise models can be read")
+    scope = tuple(words.count(f"a variable in {name}") for _ in range(length))
+    if max(scope, default=0) >= size:
+        raise words.fault(f"{name} has variable {max(scope)}, but they run from 0 to {size - 1}")
+    if len(set(scope)) < length:
+        raise words.fault(f"{name} has variable {scope[0]} twice")
+    return scope
+
+
+def _read_table(words: _Words, number: int, scope: Scope) -> list[float]:
+    name = f"table {number}"
+    length = words.count(f"the size of {name}")
+    if length != 2 ** len(scope):
+        raise words.fault(f"{name} has {length} entries, but its scope needs {2 ** len(scope)}")
+    logs = [words.log_entry(name) for _ in range(length)]
+    if max(logs) == -math.inf:
+        raise words.fault(f"every entry of {name} is zero, so no state is possible")
+    return logs
+
+
+def _forbid(states: list[tuple[Scope, int]], size: int) -> Constraints:
+    """For each state: the sum of x over its zeros and of 1 - x over its ones is at least 1."""
+    weights, lower = np.zeros((len(states), size)), np.zeros(len(states))
+    for row, (scope, state) in enumerate(states):
+        for bit, site in enumerate(reversed(scope)):
+            weights[row, site] = -1 if state >> bit & 1 else 1
+        lower[row] = 1 - state.bit_count()
+    return Constraints(weights, lower, np.full(len(states), np.inf))
