@@ -23,6 +23,8 @@ BYTES_AN_ENTRY = 18
 SECONDS_AN_ENTRY = 2e-8
 WORK_A_CALL = 2**22
 
+Layout = tuple[Ints, Ints, Ints, Ints, Ints, np.ndarray]
+
 
 class Tree:
     """The layout of the tables for one graph and order. It holds no parameters."""
@@ -43,12 +45,13 @@ class Tree:
         self.slots = np.searchsorted(codes, ends[:, 0] * size + ends[:, 1])
         """Where each pair of the graph stands among the members."""
         parents = np.where(widths > 0, np.append(self.members, size)[self.starts[:-1]], size)
+        # Likewise, its children are children[families[k]:families[k + 1]].
         self.children = np.argsort(parents, kind="stable")
         self.families = np.searchsorted(parents[self.children], np.arange(size + 1))
         cuts = np.flatnonzero(np.diff(self.tables[1:] // WORK_A_CALL)) + 1
         self.stages = list(pairwise([0, *cuts.tolist(), size]))
 
-    def layout(self) -> tuple[Ints, Ints, Ints, Ints, Ints, np.ndarray]:
+    def layout(self) -> Layout:
         """The kernels' arguments, with scratch space of the caller's own."""
         scratch = np.empty(1 << self.width, np.int32)
         return self.starts, self.members, self.tables, self.families, self.children, scratch
@@ -76,7 +79,7 @@ class Elimination:
         layout = tree.layout()
         for begin, end in reversed(tree.stages):
             check_deadline()
-            _spread(begin, end, *layout, boosts, sums, chances, rates, joint)
+            _spread(begin, end, layout, boosts, sums, chances, rates, joint)
         return log_partition, np.concatenate([rates[tree.steps], joint[tree.slots]])
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Sets:
@@ -106,7 +109,7 @@ class Elimination:
         layout = tree.layout()
         for begin, end in tree.stages:
             check_deadline()
-            _gather(begin, end, *layout, linear, couplings, sums, chances, odds)
+            _gather(begin, end, layout, linear, couplings, sums, chances, odds)
         return sums, chances, odds
 
 
@@ -136,18 +139,14 @@ def _match(step: int, child: int, starts: Ints, members: Ints, index: np.ndarray
 def _gather(
     begin: int,
     end: int,
-    starts: Ints,
-    members: Ints,
-    tables: Ints,
-    families: Ints,
-    children: Ints,
-    index: np.ndarray,
+    layout: Layout,
     linear: Floats,
     couplings: Floats,
     sums: Floats,
     chances: Floats,
     odds: Floats,
 ) -> None:
+    starts, members, tables, families, children, index = layout
     for step in range(begin, end):
         # Until the last loop, these hold the log sum without the site, and its log-odds.
         total, chance = sums[tables[step] :], chances[tables[step] :]
@@ -180,12 +179,7 @@ def _gather(
 def _spread(
     begin: int,
     end: int,
-    starts: Ints,
-    members: Ints,
-    tables: Ints,
-    families: Ints,
-    children: Ints,
-    index: np.ndarray,
+    layout: Layout,
     boosts: Floats,
     sums: Floats,
     chances: Floats,
@@ -193,6 +187,7 @@ def _spread(
     joint: Floats,
 ) -> None:
     """Overwrite the tables with probabilities, from the last step back, and read off the rates."""
+    starts, members, tables, families, children, index = layout
     for step in range(end - 1, begin - 1, -1):
         either, visited = sums[tables[step] :], chances[tables[step] :]
         size = tables[step + 1] - tables[step]
