@@ -4,7 +4,10 @@ from typing import Any
 
 import click
 
+from qrgame.cli.evaluate import evaluate, sample
+from qrgame.cli.generate import generate, solvers
 from qrgame.cli.learn import learn
+from qrgame.cli.solve import solve
 from qrgame.errors import QrgameError
 
 
@@ -16,10 +19,14 @@ class Commands(click.Group):
             raise click.ClickException(str(error)) from None
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "show_default": True}
+)
 @click.version_option(package_name="qrgame")
 def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
 
 
+for command in (solve, evaluate, sample, generate, solvers):
+    main.add_command(command)
 main.add_command(learn)

@@ -90,7 +90,9 @@ def _bundles(cell: Cell) -> list[tuple[int, list[int], NDArray[np.float64]]]:
     alone = sizes > max(_WEAK, _WEAK_SHARE * sizes.max(initial=0))
     if np.count_nonzero(sizes) <= _SPARSE * len(cell.linear):
         alone = sizes > 0
-    bundles = [(cell.pairs[k, 0], [cell.pairs[k, 1]], cell.couplings[[k]]) for k in np.flatnonzero(alone)]
+    bundles = [
+        (cell.pairs[k, 0], [cell.pairs[k, 1]], cell.couplings[[k]]) for k in np.flatnonzero(alone)
+    ]
     for sign in (1, -1):
         chosen = ~alone & (sign * cell.couplings > 0)
         # Each site of a pair carries half of its coupling.

@@ -54,7 +54,7 @@ DIALECTS = {
             "mip_allow_restart": False,
             "mip_detect_symmetry": False,
             "mip_allow_cut_separation_at_nodes": False,
-            "mip_pscost_minreliable": 0,
+            "mip_pscost_minreliable": 2,
         },
         native=True,
     ),

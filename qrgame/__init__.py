@@ -1,1 +1,44 @@
 """A leader's best rewards when followers choose, noisily, among exponentially many sets."""
+
+from importlib import import_module
+from typing import Any
+
+# Names load on first use, so that the command line starts without NumPy, Numba or Pyomo.
+_HOMES = {
+    "choice": "ChoiceModel Constraints",
+    "errors": "InputError NoAllowedSet OutOfReach QrgameError SolverError",
+    "evaluation": "Evaluation Sample evaluate sample",
+    "formats.game_file": "example_game load_game save_game",
+    "formats.records": "read_records",
+    "formats.uai": "read_uai",
+    "game": "Game",
+    "generation": "generate",
+    "leader.descent": "Descent",
+    "leader.objective": "Objective",
+    "leader.paper": "PaperSgd",
+    "leader.solution": "Interrupted Solution Step",
+    "leader.solve": "solve",
+    "learning.fit": "Fit learn",
+    "records": "Records",
+    "samplers.choose": "resolve",
+    "samplers.exact": "ExactSampler",
+    "samplers.gibbs": "GibbsSampler",
+    "samplers.paws": "PawsSampler",
+    "samplers.perfect": "PerfectSampler",
+    "samplers.propagation": "BpSampler CbpSampler",
+    "samplers.xor": "XorSampler",
+    "samplers.xor.oracle": "Solver",
+    "workers": "LocalWorkers",
+}
+_HOME_OF = {name: home for home, names in _HOMES.items() for name in names.split()}
+__all__ = sorted(_HOME_OF)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOME_OF:
+        raise AttributeError(f"module 'qrgame' has no attribute {name!r}")
+    return getattr(import_module(f"qrgame.{_HOME_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -76,7 +76,9 @@ class Game:
         if not rewards.any():
             return follower.model
         parameters = follower.model.parameters.copy()
-        parameters[self.rewarded] += self.reward_weight(follower) * (rewards @ self.rewards.theta)
+        parameters[self.rewarded] += self.reward_weight(follower) * (
+            self.rewards.theta_transposed @ rewards
+        )
         _check_size(parameters, "rewards")
         return follower.model.with_parameters(parameters)
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,6 +28,15 @@ class Rewards:
     graph: Graph
     theta: sparse.csr_array
     """Reward k is earned theta[k] . statistics(x) times, with the statistics of `graph`."""
+
+    @cached_property
+    def theta_transposed(self) -> sparse.csr_array:
+        return self.theta.T.tocsr()
+
+    @cached_property
+    def reach(self) -> Floats:
+        """The most that the times each reward is earned can differ between two sets."""
+        return abs(self.theta).sum(axis=1)
 
     def flat(self, rewards: ArrayLike, field: str = "rewards") -> Floats:
         """A caller's rewards as a flat vector. They need not be within the limits."""

@@ -1,9 +1,10 @@
 """The contract that every sampler keeps."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Literal, Protocol
 
+import numpy as np
 from numpy.random import Generator
 
 from qrgame.arrays import Floats, Sets
@@ -27,6 +28,22 @@ class Assurance:
 @dataclass(frozen=True, kw_only=True)
 class Draws(Assurance):
     sets: Sets
+
+    def as_estimate(self, model: ChoiceModel) -> "Estimate":
+        """The draws' plain mean, in as many equal replicates as divide them, up to ten."""
+        count = len(self.sets)
+        parts = next((k for k in range(10, 1, -1) if count % k == 0), count)
+        share = np.full(count // parts, parts / count)
+        return Estimate(
+            model=model,
+            replicates=np.array(
+                [model.moments(part, share) for part in np.split(self.sets, parts)]
+            ),
+            sets=self.sets,
+            weights=np.full(count, 1 / count),
+            resolution=1 / count,
+            **{key.name: getattr(self, key.name) for key in fields(Assurance)},
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

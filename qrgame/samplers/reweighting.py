@@ -15,8 +15,8 @@ _CELLS_AT_ONCE = 1 << 22
 class Nearby(NamedTuple):
     log_partition_change: float
     moments: Floats
-    overlap: float
-    """Near 1 while the weights have hardly moved, near 0 when a few sets carry them all.
+    effective: float
+    """The effective sample size, as a multiple of what it was before the change.
 
     It cannot see sets that the sample lacks, so callers must bound the move as well.
     """
@@ -36,6 +36,7 @@ class Reweighted:
         self.statistics = statistics(estimate.model.graph, estimate.sets[kept], columns)
         self._transposed = self.statistics.T
         self._log_weights = np.log(self.weights)
+        self._concentration = self.weights @ self.weights
         self._correction = estimate.moments[columns] - self._transposed @ self.weights
 
     def __call__(self, change: Floats) -> Nearby:
@@ -47,7 +48,7 @@ class Reweighted:
         return Nearby(
             float(top + np.log(total) + self._correction @ change),
             self._transposed @ weights + self._correction,
-            float(np.sqrt(weights * self.weights).sum() ** 2),
+            float(self._concentration / (weights @ weights)),
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from qrgame.arrays import Sets
 from qrgame.choice import ChoiceModel
 from qrgame.deadline import check_deadline, seconds_left
-from qrgame.errors import SolverError
+from qrgame.errors import InputError, SolverError
 from qrgame.formats.files import write_whole
 from qrgame.models.cell import Cell
 
@@ -26,6 +26,13 @@ class Solver:
     write_queries: str | Path | None = None
     """A folder that receives every query as a file."""
     query_format: Literal["lp", "mps"] = "lp"
+
+    def __post_init__(self) -> None:
+        if self.write_queries is not None:
+            try:
+                Path(self.write_queries).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot write {self.write_queries}: {error.strerror}") from None
 
     def check(self) -> None:
         """Ask a tiny query, so that a missing solver or a misspelt option shows at once."""

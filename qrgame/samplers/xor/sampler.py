@@ -97,14 +97,14 @@ class XorSampler:
         self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
     ) -> Estimate:
         oracle, survey, risk = self._survey(model, rng)
-        recipe = self._recipe(model, survey, effort)
+        recipe = self._recipe(model, survey, effort, normalise)
         outcomes = self._list(oracle, survey, recipe, rng)
         logs = np.concatenate([each.log_totals for each in outcomes])
         totals = np.exp(logs - logs.max())
-        # A few pools can agree by luck, so the error is the theory's bound, not their spread.
-        hashed = 1 - min(math.exp(survey.summit.log_weight - survey.log_lower), 1)
-        hashed = hashed if recipe.chains == 0 else 1
-        spread = max(totals.std(ddof=1) / totals.mean(), math.sqrt(hashed / recipe.mu), 1 / recipe.mu)
+        # A few pools can agree by luck, so the error is at least what theory expects.
+        certain = survey.summit.above(survey.log_lower - math.log(recipe.mu)).log_weight
+        hashed = max(1 - math.exp(certain - logs.max()) / totals.mean(), 1 / recipe.mu)
+        spread = max(totals.std(ddof=1) / totals.mean(), math.sqrt(hashed / recipe.mu))
         return Estimate(
             model=model,
             replicates=np.array([each.moments for each in outcomes]),
@@ -137,24 +137,27 @@ class XorSampler:
             milp_solves=oracle.solves,
         )
 
-    def _recipe(self, model: ChoiceModel, survey: Survey, effort: int) -> Recipe:
+    def _recipe(
+        self, model: ChoiceModel, survey: Survey, effort: int, normalise: bool = False
+    ) -> Recipe:
         least = least_mu(self.delta, self.gamma)
         if model.constraints.custom is not None:  # each member costs a query, and sweeps are out
             return Recipe(least, 2 if effort < 8192 else 4, 0)
         # Up to this mu, the summit holds every set that is kept for certain.
         free = math.exp(min(survey.log_lower - survey.floor, 20))
         mu = max(least, min(free, max(effort, 1024)))
-        hashed = 1 - math.exp(min(survey.summit.log_weight - survey.log_lower, 0))
-        if hashed < 0.05 and 2 * mu >= hashed * effort:  # peaked: the bare pool is all but exact
+        if mu >= survey.beyond_summit * effort:  # peaked: the bare pool is all but exact
             return Recipe(mu, 2, 0)
         pools = 2 * min(max(effort // 4096, 1), 4)
-        return Recipe(max(least, effort / pools / 32), pools, math.ceil(effort / pools / _KEPT))
+        # Sweeps sharpen rates, but log Z and the weights of far-apart modes rest on mu alone.
+        mu = max(least, mu / 4, effort / pools / (4 if normalise else 32))
+        return Recipe(mu, pools, math.ceil(effort / pools / _KEPT))
 
     def _survey(self, model: ChoiceModel, rng: Generator) -> tuple[Oracle, Survey, float]:
         if model.size > MAX_SITES:
             raise OutOfReach(f"XOR-sampling takes at most {MAX_SITES} sites")
         oracle = Oracle(self.solver, model)
-        remembered = self._allowed.get(model.constraints, np.zeros((0, model.size), dtype=bool))
+        remembered = self._allowed.get(model.constraints)
         survey = prove_survey(oracle, guess_survey(model, rng), remembered)
         self._remember(model, survey.known.sets)
         if not survey.loose:

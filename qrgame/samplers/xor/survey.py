@@ -19,7 +19,6 @@ from qrgame.samplers.xor.search import Known, flood, flood_width, mean_field_bou
 LN2 = math.log(2)
 OFF_TIES = 0.0123456789
 """Shifts every threshold, so that round utilities do not sit on one."""
-SUMMIT_SETS = 32
 SUMMIT_LEVELS = 32
 
 
@@ -37,6 +36,11 @@ class Survey:
     def summit(self) -> Known:
         return self.known.above(self.floor)
 
+    @property
+    def beyond_summit(self) -> float:
+        """About what share of the weight the summit lacks."""
+        return 1 - math.exp(min(self.summit.log_weight - self.log_lower, 0))
+
 
 def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
     """A survey by seeded search alone. Its floor is not proved."""
@@ -46,12 +50,14 @@ def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
     return _appraise(model, flood(model, starts, flood_width(model.size)))
 
 
-def prove_survey(oracle: Oracle, guess: Survey, remembered: Sets) -> Survey:
+def prove_survey(oracle: Oracle, guess: Survey, remembered: Sets | None = None) -> Survey:
     """Have the solver complete the summit. `remembered` allowed sets only save it queries."""
     model, width = oracle.model, flood_width(oracle.model.size)
     if not _rows_of_zeros_hold(model):
         raise NoAllowedSet
-    known = Known.among(model, guess.known.sets, remembered) if len(remembered) else guess.known
+    known = (
+        Known.among(model, guess.known.sets, remembered) if remembered is not None else guess.known
+    )
     enquiry = oracle.open(_floor(known))
     while True:
         enquiry.raise_threshold(_floor(known))
@@ -66,17 +72,23 @@ def prove_survey(oracle: Oracle, guess: Survey, remembered: Sets) -> Survey:
     if len(summit) > len(guess.known.above(floor)):  # the search had missed a mode
         proved = _appraise(model, flood(model, np.r_[guess.known.sets, summit.sets], width))
         known = Known.among(model, known.sets, proved.known.sets)
-    crowded = len(known.above(floor - LN2)) > SUMMIT_SETS and len(summit) == 0
-    log_lower = max(proved.log_lower, floor + math.log(SUMMIT_SETS / 2) if crowded else -math.inf)
-    return Survey(known, floor, log_lower, proved.loose)
+    # The summit is empty only when too many sets tie just below it.
+    tied = floor + math.log(_most_at_summit(known) / 2) if not len(summit) else -math.inf
+    return Survey(known, floor, max(proved.log_lower, tied), proved.loose)
+
+
+def _most_at_summit(known: Known) -> int:
+    """Each costs a row in one query, but a deeper summit saves larger models whole queries."""
+    return 32 if known.sets.shape[1] <= 44 else 160
 
 
 def _floor(known: Known) -> float:
-    """The lowest line of a fixed grid with at most SUMMIT_SETS sets above it, within limits."""
+    """The lowest line of a fixed grid that has few enough sets above it, and is not too low."""
     if not len(known):
         return -math.inf
-    lines = np.floor((known.utilities[: SUMMIT_SETS + 1] - OFF_TIES) / LN2)
-    line = max(lines[0] - SUMMIT_LEVELS, lines[-1] + 1 if len(known) > SUMMIT_SETS else -math.inf)
+    most = _most_at_summit(known)
+    lines = np.floor((known.utilities[: most + 1] - OFF_TIES) / LN2)
+    line = max(lines[0] - SUMMIT_LEVELS, lines[-1] + 1 if len(known) > most else -math.inf)
     return float(line * LN2 + OFF_TIES)
 
 

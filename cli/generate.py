@@ -1,0 +1,46 @@
+"""`qrgame generate` and `qrgame solvers`."""
+
+from pathlib import Path
+
+import click
+
+from qrgame.cli.options import OUTPUT, json_option, seed_option
+from qrgame.cli.terminal import print_json, print_table
+
+FAMILY = click.Choice(
+    ["benchmark", "avicaching", "county", "patrol", "trips"], case_sensitive=False
+)
+
+
+@click.command()
+@click.argument("family", type=FAMILY, default="benchmark")
+@click.option("--sites", type=int, help="By default 30, 116, 30, 24 and 40, in that order.")
+@seed_option
+@click.option("-o", "--output", type=OUTPUT, help="By default, standard output.")
+def generate(family: str, sites: int | None, seed: int, output: Path | None) -> None:
+    """Write a simulated game.
+
+    benchmark and avicaching follow the paper's appendices B.1 and B.2. county has sparse
+    interactions and a budget, trips adds constraints to it, and patrol is for --game zero-sum.
+    """
+    import qrgame
+    from qrgame.formats.game_file import game_text
+
+    game = qrgame.generate(family, sites, seed)
+    if output:
+        qrgame.save_game(game, output)
+    else:
+        click.echo(game_text(game), nl=False)
+
+
+@click.command()
+@json_option
+def solvers(as_json: bool) -> None:
+    """List the MILP solvers found."""
+    from qrgame.samplers.xor.oracle import installed_solvers
+
+    found = installed_solvers()
+    if as_json:
+        print_json({"solvers": found})
+    else:
+        print_table(["Solver", "Found"], [(k, "yes" if v else "no") for k, v in found.items()])

@@ -1,0 +1,156 @@
+"""Options that several commands share."""
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from qrgame.errors import InputError
+
+Command = Callable[..., Any]
+SAMPLERS = ("auto", "fastest", "xor", "exact", "perfect", "paws", "gibbs", "bp", "cbp")
+KIND = click.Choice(["dm", "zero-sum"], case_sensitive=False)
+INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
+OUTPUT = click.Path(dir_okay=False, path_type=Path)
+
+seed_option = click.option(
+    "--seed", type=click.IntRange(min=0), default=0, help="The same seed gives the same answer."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+_oracle_options = together(
+    click.option("--delta", type=float, help="XOR draws are within this factor of the truth."),
+    click.option("--gamma", type=float, help="An XOR pool fails with at most this probability."),
+    click.option(
+        "--solver",
+        default="highs",
+        help="highs, gurobi, cplex, scip, cbc, glpk or another Pyomo name.",
+    ),
+    click.option(
+        "--solver-option",
+        "solver_options",
+        multiple=True,
+        metavar="KEY=VALUE",
+        help="Passed through to the solver. Repeat it for more.",
+    ),
+    click.option("--every-cell", is_flag=True, help="Send small cells to the solver too."),
+    click.option(
+        "--write-queries",
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Write every MILP query into this folder.",
+    ),
+    click.option("--query-format", type=click.Choice(["lp", "mps"]), default="lp"),
+    click.option(
+        "--workers",
+        type=click.IntRange(1, 256),
+        help="Processes that list pools. By default, every core once that pays.",
+    ),
+    click.option("--scheduler", metavar="ADDRESS", help="List pools on this Dask cluster."),
+)
+
+
+def with_oracle(command: Command) -> Command:
+    """Add the oracle's options, and give the command an XorSampler made from them as `xor`."""
+
+    @wraps(command)
+    def run(
+        *,
+        delta: float | None,
+        gamma: float | None,
+        solver: str,
+        solver_options: tuple[str, ...],
+        every_cell: bool,
+        write_queries: Path | None,
+        query_format: Any,
+        workers: int | None,
+        scheduler: str | None,
+        **rest: Any,
+    ) -> Any:
+        from qrgame.workers import LocalWorkers, dask_executor
+
+        with ExitStack() as stack:
+            # Workers start first, so that they load while this process does.
+            workforce = dask_executor(scheduler) if scheduler else LocalWorkers(workers)
+            executor = stack.enter_context(workforce)
+            from qrgame.samplers.xor import XorSampler
+            from qrgame.samplers.xor.oracle import Solver
+
+            options = dict(map(_key_and_value, solver_options))
+            chosen = Solver(solver.lower(), options, write_queries, query_format)
+            if chosen.name != "highs" or options:
+                chosen.check()
+            bounds: dict[str, Any] = given(delta=delta, gamma=gamma)
+            xor = XorSampler(**bounds, solver=chosen, executor=executor, every_cell=every_cell)
+            return command(xor=xor, **rest)
+
+    return _oracle_options(run)
+
+
+def with_sampler(default: str = "auto") -> Callable[[Command], Command]:
+    """Add --sampler, --seed and the oracle's options. The command gets `sampler` and `seed`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(*, sampler: str, xor: Any, **rest: Any) -> Any:
+            from qrgame.samplers.choose import resolve
+
+            return command(sampler=resolve(sampler, xor), **rest)
+
+        choice = click.option(
+            "--sampler",
+            type=click.Choice(SAMPLERS, case_sensitive=False),
+            default=default,
+            help="auto is xor wherever the MILP oracle reaches; fastest is the cheapest with a "
+            "guarantee. paws, gibbs, bp and cbp have none.",
+        )
+        return together(choice, seed_option, with_oracle)(run)
+
+    return decorate
+
+
+sgd_options = together(
+    click.option("-T", "--steps", "T", type=int, help="The paper's T: steps.  [default: 100]"),
+    click.option("-K", "--draws", "K", type=int, help="K: draws a step.  [default: 100]"),
+    click.option("-S", "--target-draws", "S", type=int, help="S: target draws.  [default: 100]"),
+    click.option("--eta", type=float, help="The step size.  [default: 0.1]"),
+)
+
+
+def given(**values: Any) -> dict[str, Any]:
+    """The options that the user set, so that the library's defaults are the only ones."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def check_outputs(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    """Refuse, before any long work, a path that cannot be written or would destroy another file."""
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"cannot write {path}: this command already uses that file")
+        if not path.resolve().parent.is_dir():
+            raise InputError(f"cannot write {path}: its folder does not exist")
+        taken.add(path.resolve())
+
+
+def _key_and_value(option: str) -> tuple[str, Any]:
+    key, equals, text = option.partition("=")
+    if not equals:
+        raise InputError(f"--solver-option: write {option!r} as KEY=VALUE")
+    try:
+        return key.strip(), json.loads(text)
+    except ValueError:
+        return key.strip(), text.strip()

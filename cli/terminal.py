@@ -1,0 +1,97 @@
+"""Tables, JSON and the progress bar. Results go to standard output, the rest to standard error."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+if TYPE_CHECKING:
+    from qrgame.ledger import Result
+
+
+def print_json(content: dict[str, Any]) -> None:
+    click.echo(json.dumps(content, allow_nan=False))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """The first column is a name and the rest are numbers."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+
+    columns = [Column(title, justify="right" if k else "left") for k, title in enumerate(header)]
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    width = None if sys.stdout.isatty() else 1000
+    Console(markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+def print_facts(facts: dict[str, str | None]) -> None:
+    import shutil
+    import textwrap
+
+    width = max(shutil.get_terminal_size().columns, 60)
+    click.echo()
+    for label, text in facts.items():
+        if text:
+            click.echo(textwrap.fill(f"{label:<12}{text}", width, subsequent_indent=" " * 12))
+
+
+def with_error(value: float | None, error: float) -> str:
+    if value is None:
+        return "not available from this sampler"
+    return f"{value:.4f}" + (f" (give or take {2 * error:.2g})" if error else "")
+
+
+def assurance(result: "Result") -> dict[str, str | None]:
+    """What a result's guarantee means, and which sampler gave it."""
+    meaning = {
+        None: "none: the run stopped before its first sample",
+        "exact": "exact: no sampling was involved",
+        "heuristic": "heuristic: there is no guarantee that the samples are right",
+        "bounded": "bounded: the draws are exact, and only their number limits the accuracy",
+    }[result.guarantee]
+    if result.guarantee == "bounded" and result.delta and result.delta > 1:
+        meaning = (
+            "bounded: every set of sites is drawn with a probability within a factor "
+            f"delta = {result.delta:.4f} of the true one"
+        )
+    if result.risk:
+        meaning += f", unless a pilot estimate was too high (a risk of {result.risk:.0%} at most)"
+    return {
+        "Guarantee": meaning,
+        "Sampler": result.sampler and f"{result.sampler} ({result.reason})",
+        "MILP solves": f"{result.milp_solves:,}",
+    }
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
+    """Yields update(share done, remark). It shows only on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda share, remark: None
+        return
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), title, BarColumn(), TimeElapsedColumn(), "{task.description}"
+    # Pyomo takes over standard error during each solve, so the bar has a handle of its own.
+    with (
+        os.fdopen(os.dup(sys.stderr.fileno()), "w") as terminal,
+        Progress(
+            *columns,
+            console=Console(file=terminal),
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        ) as bar,
+    ):
+        task = bar.add_task("", total=None)
+        yield lambda share, remark: bar.update(
+            task, total=1, completed=min(share, 0.99), description=remark
+        )

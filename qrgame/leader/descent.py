@@ -1,0 +1,173 @@
+"""The default optimiser: projected SGD in rounds, each of which reuses one sample for many steps.
+
+A round may move each reward by `radius`, counted in utility so that units do not matter. The
+radius follows how well the last round predicted its gain, and the sample grows once its noise is
+what holds the answer back. Rounds that are only noise apart are averaged.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from qrgame.arrays import Floats, Sets
+from qrgame.errors import InputError
+from qrgame.leader.measurement import Measurement
+from qrgame.leader.optimiser import State, gain_since, remember
+from qrgame.leader.problem import Problem
+from qrgame.leader.steps import Landing, descend
+from qrgame.leader.surrogate import Local, Surrogate, is_peaked
+from qrgame.samplers.base import Sampler
+
+_FIRST_RADIUS = 2.0
+_EXACT_STEPS, _REWEIGHTED_STEPS = 12, 150
+_MOST_AVERAGED = 3
+
+
+@dataclass(frozen=True, kw_only=True)
+class Descent:
+    tolerance: float = 5e-4
+    """The share of the starting gap that may be left open."""
+    rounds: int = 100
+    first_effort: int = 2048
+    most_effort: int = 65536
+    """A round's sample is worth between these many independent draws."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.tolerance < 1:
+            raise InputError(f"tolerance: must be between 0 and 1, not {self.tolerance}")
+        if self.rounds < 1 or not 2 <= self.first_effort <= self.most_effort:
+            raise InputError("rounds must be 1 or more, and efforts must rise from 2 or more")
+
+    def adapt(self, sampler: Sampler) -> Sampler:
+        return sampler
+
+    def begin(self, rewards: Floats, gain: float) -> State:
+        memory = {"radius": _FIRST_RADIUS, "best": -math.inf, "averaged": 0}
+        return State(
+            rewards=rewards, answer=rewards, effort=self.first_effort, gain=gain, memory=memory
+        )
+
+    def advance(self, problem: Problem, state: State) -> tuple[Measurement, State]:
+        now = problem.measure(state.rewards, state.effort, state.turn)
+        achieved = gain_since(state.memory, now)
+        gain, memory = state.gain + achieved, state.memory | remember(now)
+        memory["radius"] = _next_radius(state.memory, achieved)
+        if gain >= memory["best"]:
+            state, memory["best"] = replace(state, answer=now.rewards), gain
+        state = replace(state, gain=gain, memory=memory)
+        if now.exact and self._gap(now, now.rewards, now.gradient) <= self._negligible(now, gain):
+            return now, replace(state, answer=now.rewards, status="converged")
+        scale = _scale(now)
+        state = self._judge(now, state, self._step(now, state, scale), scale)
+        if state.status == "unfinished" and state.turn >= self.rounds:
+            state = replace(state, status="out of rounds")
+        return now, state
+
+    def _negligible(self, now: Measurement, gain: float) -> float:
+        """A loss worth no more steps. Steps are cheap, so large gaps get no more slack."""
+        return max(self.tolerance * min(gain, 2), 1e-7 if now.exact else 1e-4)
+
+    @staticmethod
+    def _gap(now: Measurement, rewards: Floats, gradient: Floats) -> float:
+        return now.game.rewards.limits.gain(rewards, gradient)
+
+    def _step(self, now: Measurement, state: State, scale: Floats) -> Landing:
+        rewards, memory = now.game.rewards, state.memory
+        surrogate = Surrogate(now, memory.get("landmarks"))
+        # No set is impossible, so in the zero-sum game every reward is earned now and then.
+        unseen = now.resolution / 10 * (now.shares @ now.weights) * rewards.theta.sum(axis=1)
+        unseen = unseen * (now.aim.rates is None)
+
+        def objective(point: Floats) -> Local:
+            local = surrogate(point)
+            change = local.change + unseen @ (point - now.rewards)
+            return Local(change, local.gradient + unseen, local.effective)
+
+        def enough(gained: float) -> float:
+            negligible = self._negligible(now, state.gain + gained)
+            return negligible if now.exact else max(negligible / 2, gained / 50)
+
+        recomputed = any(each.sets is None for each in now.estimates)
+        trusted = rewards.limits.around(now.rewards, memory["radius"] / _utility_per_point(now))
+        limits = rewards.limits if now.exact else trusted
+        most = _EXACT_STEPS if recomputed else _REWEIGHTED_STEPS
+        landing = descend(
+            objective, now.rewards, now.gradient + unseen, scale, limits, enough, most
+        )
+        end, slope = landing.rewards, landing.local.gradient
+        slack = 2 * limits.gain(end, slope) + self._negligible(now, state.gain)
+        memory["held_back"] = self._gap(now, end, slope) > 2 * slack
+        memory["predicted"] = -landing.local.change
+        memory["moved"] = float(np.max(np.abs(end - now.rewards) * _utility_per_point(now)))
+        memory["landmarks"] = _landmarks(now, memory)
+        return landing
+
+    def _judge(self, now: Measurement, state: State, landing: Landing, scale: Floats) -> State:
+        """Decide from a round's steps whether to stop, go on, or go on with a larger sample."""
+        memory, predicted = state.memory, -landing.local.change
+        onward = replace(state, rewards=landing.rewards, turn=state.turn + 1)
+        if now.exact:
+            stalled = predicted <= 1e-12 * max(abs(now.relative_value[0] or 0), 1)
+            return replace(state, answer=now.rewards, status="converged") if stalled else onward
+        limits = now.game.rewards.limits
+        free = (landing.rewards > limits.lower) & (landing.rewards < limits.upper)
+        variance = sum(
+            np.square(rows).mean(axis=0) / max(len(rows) - 1, 1) for rows in now.deviations
+        )
+        noise = memory["noise"] = float((variance * scale)[free].sum() / 2)
+        allowed = max(self.tolerance * (state.gain + predicted), 2e-4)
+        negligible = self._negligible(now, state.gain + predicted)
+        cut_short = landing.worn_out or memory["held_back"]
+        if not cut_short and predicted <= negligible and noise <= allowed:
+            return replace(state, answer=now.rewards, status="converged")
+        if predicted <= max(4 * noise, 0 if cut_short else 10 * negligible):
+            precision = 1 / max(noise, 1e-12)
+            total = precision + memory.get("precision", 0.0)
+            mean = memory.get("mean", landing.rewards)
+            mean = mean + (landing.rewards - mean) * precision / total
+            memory |= {"mean": mean, "precision": total}
+            memory["averaged"] += state.effort == self.most_effort
+            onward = replace(onward, rewards=mean)
+            if 1 / total <= allowed and not cut_short:
+                return replace(onward, answer=mean, status="converged")
+            if memory["averaged"] >= _MOST_AVERAGED:
+                return replace(onward, answer=mean, status="noise limit")
+        else:
+            memory["precision"] = 0.0
+            if cut_short or predicted > 200 * noise:
+                return onward
+        growth = 2 ** math.ceil(math.log2(min(max(1.5 * noise / allowed, 1), 16)))
+        return replace(onward, effort=min(state.effort * growth, self.most_effort))
+
+
+def _utility_per_point(now: Measurement) -> Floats:
+    """The most that one point of each reward adds to a set's utility."""
+    return np.maximum(np.abs(now.weights).max() * now.game.rewards.reach, 1e-100)
+
+
+def _scale(now: Measurement) -> Floats:
+    """One over each reward's curvature on the way from the follower's rates to the target's."""
+    here, there = now.moments, now.wanted
+    curvature = (
+        np.abs(here * (1 - here) + there * (1 - there)) / 2 + np.abs(here - there) / 2 + 1e-4
+    )
+    by_statistic = now.shares * now.weights**2 @ curvature
+    return 1 / np.maximum(now.game.rewards.theta.power(2) @ by_statistic, 1e-100)
+
+
+def _next_radius(memory: dict[str, Any], achieved: float) -> float:
+    radius, predicted = memory["radius"], memory.get("predicted", 0.0)
+    if achieved < predicted / 4 and predicted > 10 * memory.get("noise", 0.0) + 1e-4:
+        return min(radius, memory["moved"]) / 2
+    return radius * 3 if memory.get("held_back") else radius
+
+
+def _landmarks(now: Measurement, memory: dict[str, Any]) -> Sets:
+    groups = [memory.get("landmarks", np.zeros((0, len(now.game.sites)), dtype=bool))[-2048:]]
+    for each in filter(is_peaked, now.estimates):
+        assert each.sets is not None and each.weights is not None
+        groups.append(each.sets[np.argsort(-each.weights, kind="stable")[:128]])
+    sets = np.concatenate(groups)
+    return sets[np.sort(np.unique(sets, axis=0, return_index=True)[1])] if len(groups) > 1 else sets

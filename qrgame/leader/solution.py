@@ -1,0 +1,69 @@
+"""What a solve returns."""
+
+import csv
+import io
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qrgame.arrays import Floats
+from qrgame.formats.files import write_whole
+from qrgame.leader.paper import Theorem
+from qrgame.ledger import Result
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Step:
+    """One round, at the rewards where it sampled. Its figures are the run's own estimates."""
+
+    iteration: int
+    seconds: float
+    sampler: str
+    effort: int
+    milp_solves: int
+    gain: float
+    """The fall in the objective so far."""
+    gap: float
+    """The most that the objective could still fall, if this round's gradient were exact."""
+    objective: float | None = None
+    """Filled in once the run has ended."""
+    rewards: Floats = field(repr=False)
+
+
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Solution(Result):
+    status: str
+    """"converged", "completed" (the paper's T steps), "noise limit", "out of rounds" or
+    "unfinished" (a time limit, Ctrl-C or the callback)."""
+    rewards: Floats
+    objective: float | None = None
+    objective_error: float = 0.0
+    """One standard error."""
+    initial_objective: float | None = None
+    gap_bound: float | None = None
+    """No allowed rewards have an objective lower than this one's by more."""
+    gap_sampler: str | None = None
+    """Whose gradient gave the bound and the objective. Unless "exact", it holds at about 95%."""
+    rates_before: Floats | None = None
+    rates_after: Floats | None = None
+    rates_wanted: Floats | None = None
+    theorem: Theorem | None = None
+    trace: tuple[Step, ...] = field(default=(), repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        return super().to_dict() | {"theorem": self.theorem and asdict(self.theorem)}
+
+    def write_trace(self, path: str | Path) -> None:
+        columns = "iteration seconds sampler effort milp_solves objective gain gap".split()  # noqa: SIM905
+        text = io.StringIO()
+        rows = ([getattr(step, column) for column in columns] for step in self.trace)
+        csv.writer(text, lineterminator="\n").writerows([columns, *rows])
+        write_whole(path, text.getvalue())
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C in a solve. `solution` holds the best rewards so far."""
+
+    def __init__(self, solution: Solution) -> None:
+        super().__init__()
+        self.solution = solution

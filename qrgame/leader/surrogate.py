@@ -1,0 +1,78 @@
+"""The objective near a measurement, with no new sampling."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from qrgame.arrays import Floats, Sets
+from qrgame.deadline import check_deadline
+from qrgame.leader.measurement import Measurement, Reading
+from qrgame.samplers.base import Estimate
+from qrgame.samplers.reweighting import Nearby, Reweighted
+
+
+class Local(NamedTuple):
+    change: float
+    gradient: Floats
+    effective: float
+    """The smallest effective sample size, as a multiple of the measurement's."""
+
+
+class Surrogate:
+    """Exact followers are computed again; sampled ones are reweighted. It is convex either way.
+
+    `landmarks` are heavy sets from earlier rounds. A peaked pool may lack the mode that it has
+    just left, and without them a step would overshoot back into it.
+    """
+
+    def __init__(self, measurement: Measurement, landmarks: Sets | None = None) -> None:
+        self.measurement = measurement
+        self._reweighted = [
+            None
+            if estimate.sets is None
+            else Reweighted(_with_landmarks(estimate, landmarks), measurement.game.rewarded)
+            for estimate in measurement.estimates
+        ]
+        self._rng = np.random.default_rng(0)  # exact estimates draw nothing from it
+
+    def __call__(self, rewards: Floats) -> Local:
+        check_deadline()
+        at = self.measurement
+        theta = at.game.rewards.theta
+        moved = at.game.rewards.theta_transposed @ (rewards - at.rewards)
+        change, pull, effective = 0.0, np.zeros(len(moved)), np.inf
+        parts = zip(at.shares, at.weights, at.readings, self._reweighted, strict=True)
+        for share, weight, reading, reweighted in parts:
+            near = (
+                reweighted(weight * moved) if reweighted else self._again(reading, weight * moved)
+            )
+            change += share * (near.log_partition_change - weight * (moved @ at.wanted))
+            pull += share * weight * (near.moments - at.wanted)
+            effective = min(effective, near.effective)
+        return Local(float(change), theta @ pull, effective)
+
+    def _again(self, reading: Reading, change: Floats) -> Nearby:
+        before, columns = reading.estimate, self.measurement.game.rewarded
+        parameters = before.model.parameters.copy()
+        parameters[columns] += change
+        after = reading.sampler.estimate(before.model.with_parameters(parameters), 1, self._rng)
+        assert after.log_partition is not None and before.log_partition is not None
+        return Nearby(after.log_partition - before.log_partition, after.moments[columns], 1.0)
+
+
+def is_peaked(estimate: Estimate) -> bool:
+    """Whether its sets are a list of the heavy ones, and its log Z all but exact."""
+    known = estimate.log_partition is not None and estimate.log_partition_error < 0.05
+    return known and estimate.weights is not None and estimate.weights.max() > 0.01
+
+
+def _with_landmarks(estimate: Estimate, landmarks: Sets | None) -> Estimate:
+    if landmarks is None or not len(landmarks) or not is_peaked(estimate):
+        return estimate
+    assert estimate.sets is not None and estimate.weights is not None
+    present = {row.tobytes() for row in estimate.sets}
+    absent = landmarks[[row.tobytes() not in present for row in landmarks]]
+    chances = np.exp(estimate.model.utility(absent) - np.array(estimate.log_partition))
+    weights = np.r_[estimate.weights, chances]
+    return replace(estimate, sets=np.r_[estimate.sets, absent], weights=weights / weights.sum())
