@@ -8,11 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from qrgame.cli.options import INPUT, OUTPUT, check_outputs, json_option, with_sampler
+
 if TYPE_CHECKING:
     from qrgame.learning.fit import Fit
+    from qrgame.samplers.base import Sampler
 
-INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
-OUTPUT = click.Path(dir_okay=False, path_type=Path)
+
+def _xor_by_default(context: click.Context, _: click.Parameter, paper: bool) -> bool:
+    if paper:
+        context.default_map = {"sampler": "xor"}
+    return paper
 
 
 @click.command()
@@ -29,12 +35,17 @@ OUTPUT = click.Path(dir_okay=False, path_type=Path)
 @click.option("--week-start", metavar="DAY", default="monday", help="eBird: default monday.")
 @click.option("--personal", is_flag=True, help="eBird: keep personal locations, often homes.")
 @click.option("--figure", type=OUTPUT, help="Draw records against simulated sets (.png .svg .pdf).")
-@click.option("--paper", is_flag=True, help="Use the paper's XOR-CD settings (B.2.1).")
+@click.option(
+    "--paper",
+    is_flag=True,
+    is_eager=True,
+    callback=_xor_by_default,
+    help="Use the paper's XOR-CD settings (B.2.1); the sampler defaults to xor.",
+)
 @click.option("--keep-failed", is_flag=True, help="Write the game even if it fails the fit check.")
-@click.option("--sampler", help="Default fastest, or xor with --paper.")
 @click.option("--effort", type=click.IntRange(min=1), help="Draws behind each gradient.")
-@click.option("--seed", type=click.IntRange(min=0), default=0)
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@with_sampler("fastest")
+@json_option
 def learn(
     visits: Path,
     output: Path,
@@ -42,7 +53,7 @@ def learn(
     figure: Path | None,
     paper: bool,
     keep_failed: bool,
-    sampler: str | None,
+    sampler: "Sampler",
     effort: int | None,
     seed: int,
     as_json: bool,
@@ -54,18 +65,12 @@ def learn(
     from qrgame.learning import fit as fitting
     from qrgame.learning.figure import blank_figure
 
-    used = [path for path in (visits, test, *reading.values()) if isinstance(path, Path)]
-    for path in filter(None, (output, figure)):
-        if path.resolve() in map(Path.resolve, used):
-            raise click.UsageError(f"writing {path} would replace another file of this command")
-        if not path.resolve().parent.is_dir():
-            raise click.UsageError(f"cannot write {path}: its folder does not exist")
-        used.append(path)
+    tables = [reading[name] for name in ("rewards", "features", "sites")]
+    check_outputs([output, figure], [visits, test, *tables])
     if figure:
         blank_figure(figure)
     records = read_records(visits, **reading)
     unseen = read_held_out(test, records, reading["rewards"]) if test else None
-    sampler = sampler or ("xor" if paper else "fastest")
     fit = fitting.learn(
         records, sampler=sampler, seed=seed, test=unseen, paper=paper, effort=effort
     )

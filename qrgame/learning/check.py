@@ -35,6 +35,7 @@ class Comparison:
 @dataclass(frozen=True)
 class Check:
     comparisons: tuple[Comparison, ...]
+    """Of visit rates, pair rates, the mean set size and, last, the spread of set sizes."""
     observed_rates: Floats
     simulated_rates: Floats
     observed_sizes: Floats

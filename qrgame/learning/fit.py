@@ -95,7 +95,7 @@ def learn(
         raise InputError("test: none of its sets has a visit to a site in the records")
     raw = np.zeros((0, len(records.sites))) if records.features is None else records.features
     features, chosen = Standardised(raw, frame.sites), resolve(sampler)
-    search = Search(data, features.columns[frame.sites], chosen, sampler == "fastest", effort, rng)
+    search = Search(data, features.columns[frame.sites], chosen, effort, rng)
     held = data.held_out(rng)
     found = _as_published(search, held, raw[:, frame.sites]) if paper else _best(search, held)
 
@@ -110,7 +110,7 @@ def learn(
         tested = _score(search.score(unseen, found.graph, found.point), baseline)
     check = check_fit(data, found.sample, [records.sites[site] for site in frame.sites])
     keys = game_keys(records, data, found.graph, found.point, features, found.feature_weights)
-    notes = notes_on(records, data, search.features, interval, found.limited)
+    notes = notes_on(records, data, search.features, interval, found.limited, check)
     if test is not None and unseen is not None:
         notes += [f"Test sets: {note}" for note in test.notes if note not in notes]
         if left := len(test.sets) - len(unseen.sets):
@@ -124,7 +124,7 @@ def learn(
         "pairs": len(found.graph.pairs),
         "ridge": found.ridge,
         "limited_by_reach": found.limited,
-        "sampler": chosen.name,
+        "sampler": found.sample.sampler,
         "guarantee": guarantee,
         "held_out": found.held_out and found.held_out._asdict(),
         "test": tested and tested._asdict(),
@@ -138,13 +138,13 @@ def learn(
 
 
 def _best(search: Search, held: Sets) -> _Found:
-    final, independent, scores, baseline, limited = search.choose(held)
+    final, independent, scores, baseline, limited = search.best(held)
     sums, margin = final.sums, None
     sample = sums if isinstance(sums, Sampled) else None
     if search.data.frame.reward_unit:
         noise = sample.variance if sample else 0.0
         margin = final.likelihood.weight_margin(final.coordinates, sums, final.ridge, noise)
-    sample = sample or search.sample(search.data, final.graph, final.point)
+    sample = sample or search.sample(search.data, final.likelihood.family, final.point)
     score, ridge = _score(scores, baseline), final.ridge or None
     return _Found(
         final.graph, final.point, sample, independent.point, score, ridge, limited, margin
@@ -163,7 +163,8 @@ def _as_published(search: Search, held: Sets, features: Floats) -> _Found:
         baseline = search.independent(~held).log_chances()[held]
         score = _score(None if scores is None else scores[held], baseline)
     point, weights = run(everything)
-    sample, independent = search.sample(data, graph, point), search.independent(everything).point
+    sample = search.sample(data, data.family(graph), point)
+    independent = search.independent(everything).point
     return _Found(graph, point, sample, independent, score, feature_weights=weights)
 
 

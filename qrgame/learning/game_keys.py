@@ -27,8 +27,10 @@ def game_keys(
     partners = couplings[:, None] * data.rates[graph.pairs[:, ::-1]]
     appeal = point[:size] - paid
     np.add.at(appeal, graph.pairs, partners)
-    rough, noise = rough_utilities(data.visits.sum(axis=0), len(data.sets))
-    prior = SitePrior(rough - paid, noise, np.ones((size, 1)), features.columns[frame.sites])
+    seen = data.sets.any(axis=0)
+    rough, noise = rough_utilities(data.visits.sum(axis=0)[seen], len(data.sets))
+    appeal, known = appeal[seen], features.columns[frame.sites[seen]]
+    prior = SitePrior(rough - paid[seen], noise, np.ones((len(known), 1)), known)
     weights = prior.weights(appeal)
     # Features far outside the known range must not make a new site beat every known one.
     utility = np.clip(weights[0] + features.columns @ weights[1:], appeal.min(), appeal.max())

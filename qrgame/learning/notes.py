@@ -4,6 +4,7 @@ import numpy as np
 
 from qrgame.arrays import Floats
 from qrgame.formats.names import some
+from qrgame.learning.check import Check
 from qrgame.learning.data import FEWEST_SETS_TO_SPLIT, FEWEST_VISITORS, Data
 from qrgame.learning.priors import collinear
 from qrgame.records import Records
@@ -15,12 +16,14 @@ def notes_on(
     features: Floats,
     interval: tuple[float, float] | None,
     limited: bool,
+    check: Check,
 ) -> list[str]:
     frame, names = data.frame, np.array(records.sites, dtype=object)
     unfitted = np.delete(names, frame.sites).tolist()
     spurned = names[frame.sites[~data.sets.any(axis=0)]].tolist()
     source = "their features" if records.feature_names else "the average site"
     reason = "No site's reward changes over time" if frame.mean_rewards.any() else None
+    sizes = check.comparisons[-1]
     sentences = [
         (
             frame.reward_unit is None,
@@ -61,6 +64,11 @@ def notes_on(
             spurned,
             f"Rewards drew nobody to {some(spurned)}, so their appeal is put below the guess "
             f"from {source}.",
+        ),
+        (
+            check.passed and abs(sizes.observed - sizes.simulated) > sizes.allowed_miss / 2,
+            "The game has the spread of set sizes only roughly right, as happens when some "
+            "visitors are far keener than others. Trust it for visit rates, not for set sizes.",
         ),
         (
             limited,

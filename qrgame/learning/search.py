@@ -13,11 +13,14 @@ from qrgame.learning.data import Data
 from qrgame.learning.likelihood import Likelihood
 from qrgame.learning.priors import ALL_PAIRS_UP_TO, all_pairs, pairs_with_evidence
 from qrgame.samplers.base import Sampler
+from qrgame.samplers.choose import choose
 from qrgame.samplers.shifted import Family, Independent, Sampled, Sums, Tabled
 
 _ONLY_ALL_PAIRS_UP_TO = 20
 _RIDGE_STEP = 3.0
 _WEAKEST_RIDGE = 0.05
+_PRICE_OF_A_PAIR = 2e-6
+"""Thousands of pairs slow every later solve, so they must earn more than a trace."""
 _ROUNDS = 12
 _SECONDS_FOR_A_SAMPLE = 10.0
 _DEAREST = 0.005
@@ -57,7 +60,7 @@ class Trial(NamedTuple):
     """Whether a weaker ridge might have scored better but was out of the sampler's reach."""
 
 
-class Choice(NamedTuple):
+class Best(NamedTuple):
     final: Fitted
     independent: Fitted
     scores: Floats
@@ -70,12 +73,15 @@ class Search:
     data: Data
     features: Floats
     sampler: Sampler
-    fastest: bool
-    """Whether any guaranteed route will do, so that slow models are not worth waiting for."""
     effort: int
     rng: Generator
 
-    def choose(self, held: Sets) -> Choice:
+    @property
+    def fastest(self) -> bool:
+        """Whether any guaranteed route will do, so that slow models are not worth waiting for."""
+        return self.sampler.name == "fastest"
+
+    def best(self, held: Sets) -> Best:
         """Choose the graph and the ridge on the `held` sets, then fit all the sets with them."""
         trained, independent = self.independent(~held), self.independent(np.ones_like(held))
         baseline = trained.log_chances()[held]
@@ -83,14 +89,15 @@ class Search:
         limited = False
         for trial in sorted((t for path in paths for t in path), key=lambda t: -t.scores.sum()):
             gains = trial.scores - baseline
-            if gains.sum() <= np.sqrt(self.data.variance_of_sum(gains, held)):
-                break
+            error = np.sqrt(self.data.variance_of_sum(gains, held)) / len(gains)
+            if gains.mean() <= error + _PRICE_OF_A_PAIR * len(trial.graph.pairs):
+                continue
             try:
                 final = replace(self, effort=2 * self.effort)._refit(trial, held)
-                return Choice(final, independent, trial.scores, baseline, limited or trial.limited)
+                return Best(final, independent, trial.scores, baseline, limited or trial.limited)
             except OutOfReach:
                 limited = True
-        return Choice(independent, independent, baseline, baseline, limited or not all(paths))
+        return Best(independent, independent, baseline, baseline, limited or not all(paths))
 
     def independent(self, rows: Sets) -> Fitted:
         graph = Graph.joining(len(self.data.rates), [])
@@ -110,22 +117,21 @@ class Search:
                 break
         return fitted
 
-    def sample(self, data: Data, graph: Graph, point: Floats, normalise: bool = False) -> Sampled:
-        family = data.family(graph)
-        busiest = data.shifts[np.argmax(point[-1] * data.shifts @ data.rates)]
-        cost = self.sampler.cost(family.model(point, busiest), self.rng)
-        effort = min(self.effort, max(500, int(1e4 * _SECONDS_FOR_A_SAMPLE / (cost + 1e-9))))
-        if self.fastest and data is self.data and len(graph.pairs):
-            if cost > _DEAREST * max(graph.size, 100):
-                raise OutOfReach("every guaranteed sampler would be slow on the fitted model")
-            effort = self.effort
-        return Sampled(
-            family, point, data.shares(), data.rates, self.sampler, effort, self.rng, normalise
-        )
+    def sample(self, data: Data, family: Family, point: Floats, normalise: bool = False) -> Sampled:
+        busiest = family.model(point, data.shifts[np.argmax(point[-1] * data.shifts @ data.rates)])
+        sampler = choose(self.sampler, busiest, self.rng).sampler
+        cost, effort = sampler.cost(busiest, self.rng), self.effort
+        if not self.fastest:
+            effort = min(effort, max(500, int(1e4 * _SECONDS_FOR_A_SAMPLE / (cost + 1e-9))))
+        elif cost > _DEAREST * max(busiest.size, 100) and not normalise:
+            raise OutOfReach("every guaranteed sampler would be slow on the fitted model")
+        shares = data.shares()
+        return Sampled(family, point, shares, data.rates, sampler, effort, self.rng, normalise)
 
     def score(self, data: Data, graph: Graph, point: Floats) -> Floats | None:
         """The log-likelihood of each of these sets, if the sampler can give log Z."""
-        sums = self._exact(data.family(graph)) or self.sample(data, graph, point, normalise=True)
+        family = data.family(graph)
+        sums = self._exact(family) or self.sample(data, family, point, normalise=True)
         if isinstance(sums, Sampled) and not sums.normalised:
             return None
         return data.log_chances(graph, point, sums(point, data.shares()).log_partitions)
@@ -137,7 +143,7 @@ class Search:
 
     def _begin(self, likelihood: Likelihood, coordinates: Floats) -> Fitted:
         family, point = likelihood.family, likelihood.point(coordinates)
-        sums = self._exact(family) or self.sample(self.data, family.graph, point)
+        sums = self._exact(family) or self.sample(self.data, family, point)
         return Fitted(likelihood, coordinates, sums, 0)
 
     def _graphs(self, held: Sets) -> list[Graph]:

@@ -5,6 +5,7 @@ parameters followed by the weight, so the last *moment* is the mean of shifts[s]
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, Protocol, get_args
 
 import numpy as np
@@ -30,11 +31,15 @@ class Family:
     """Whether the empty set is ruled out."""
 
     def model(self, point: Floats, shift: Floats | float = 0.0) -> ChoiceModel:
-        size, rows = self.graph.size, int(self.nonempty)
         parameters = point[:-1].copy()
-        parameters[:size] += point[-1] * shift
-        some = Constraints(np.ones((rows, size)), np.ones(rows), np.full(rows, np.inf))
-        return ChoiceModel(self.graph, parameters, some)
+        parameters[: self.graph.size] += point[-1] * shift
+        return ChoiceModel(self.graph, parameters, self._constraints)
+
+    @cached_property
+    def _constraints(self) -> Constraints:
+        """Made once, so that samplers can reuse their plans."""
+        rows = int(self.nonempty)
+        return Constraints(np.ones((rows, self.graph.size)), np.ones(rows), np.full(rows, np.inf))
 
 
 class Totals(NamedTuple):
@@ -142,7 +147,7 @@ class Sampled:
         rng: Generator,
         normalise: bool = False,
     ) -> None:
-        self.point, self.normalised = point, True
+        self.point, self.sampler, self.normalised = point, sampler.name, True
         self.guarantee: Guarantee = "exact"
         self._correction = np.zeros(len(point))
         self._logs = np.zeros(len(shares))

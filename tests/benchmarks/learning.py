@@ -13,11 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import qrgame
-from qrgame.formats.records import read_held_out, read_records
-from qrgame.game import Game
-from qrgame.learning.fit import learn
-from qrgame.records import Records
-from qrgame.samplers.perfect import PerfectSampler
+from qrgame import Game, PerfectSampler, Records, learn, read_records
+from qrgame.formats.records import read_held_out
 
 WEIGHT = 0.15
 
