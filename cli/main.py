@@ -5,8 +5,10 @@ from typing import Any
 import click
 
 from qrgame.cli.evaluate import evaluate, sample
+from qrgame.cli.example import example
 from qrgame.cli.generate import generate, solvers
 from qrgame.cli.learn import learn
+from qrgame.cli.pilot import pilot
 from qrgame.cli.solve import solve
 from qrgame.errors import QrgameError
 
@@ -27,6 +29,5 @@ def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
 
 
-for command in (solve, evaluate, sample, generate, solvers):
+for command in (solve, evaluate, sample, generate, solvers, learn, pilot, example):
     main.add_command(command)
-main.add_command(learn)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from qrgame import deadline
 from qrgame.cli.options import (
     INPUT,
     KIND,
@@ -16,8 +17,9 @@ from qrgame.cli.options import (
     sgd_options,
     with_sampler,
 )
+from qrgame.cli.planning import Wishes, plan_facts, solve_options, with_wishes
 from qrgame.cli.summary import print_solution
-from qrgame.cli.terminal import print_json, progress_bar
+from qrgame.cli.terminal import print_facts, print_json, progress_bar
 from qrgame.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,8 +38,9 @@ if TYPE_CHECKING:
     help="dm: steer visits towards a target. zero-sum: lower the follower's expected utility.",
 )
 @json_option
+@with_wishes(solve_options)
 @click.option("--trace", type=OUTPUT, help="Write a row for each round to this CSV file.")
-@click.option("--start", type=INPUT, help="Start from these rewards: an earlier --json output.")
+@click.option("--start", type=INPUT, help="Start from these rewards: a sheet, or --json output.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Stop with the best so far.")
 @click.option("--checkpoint", type=OUTPUT, help="Save each round here; resume if it exists.")
 @click.option(
@@ -51,6 +54,7 @@ def solve(
     file: Path | None,
     kind: str,
     as_json: bool,
+    wishes: Wishes,
     trace: Path | None,
     start: Path | None,
     time_limit: float | None,
@@ -63,12 +67,12 @@ def solve(
     import qrgame
     from qrgame.cli.evaluate import read_rewards
 
-    check_outputs([trace, checkpoint], [file, start])
+    check_outputs([trace, checkpoint, wishes.sheet, wishes.report], [file, start, *wishes.inputs])
     optimiser = _optimiser(**tuning)
     example = "county" if kind == "dm" else "patrol"
     game = qrgame.load_game(file) if file else qrgame.example_game(example)
-    interrupted = False
-    with progress_bar("Solving") as update:
+    game, interrupted = wishes.applied(game, kind, sampler, seed), False
+    with progress_bar("Solving") as update, deadline.time_limit(time_limit):
         try:
             solution = qrgame.solve(
                 game,
@@ -83,10 +87,14 @@ def solve(
             )
         except qrgame.Interrupted as interruption:
             solution, interrupted = interruption.solution, True
+        whole = wishes.whole_points
+        plan = qrgame.make_plan(game, solution, kind, whole=whole, sampler=sampler, seed=seed)
+    wishes.write(plan)
     if as_json:
-        print_json(solution.to_dict())
+        print_json(plan.to_dict())
     else:
-        print_solution(game, kind, solution)
+        print_solution(game, kind, plan.solution)
+        print_facts(plan_facts(plan))
     if trace:
         solution.write_trace(trace)
     if interrupted:

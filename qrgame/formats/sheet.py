@@ -1,0 +1,103 @@
+"""The reward sheet: rows of period, site and reward, like the history that it is appended to."""
+
+import csv
+import io
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from qrgame.arrays import Floats
+from qrgame.errors import InputError
+from qrgame.formats.files import write_whole
+from qrgame.formats.names import Names, as_text, iso_date, some, standard_periods, tidy
+from qrgame.formats.tables import opened, read_table
+from qrgame.game import Game
+
+
+def reward_names(game: Game) -> Names:
+    """Sites go by their labels too."""
+    return Names(game.rewards.names, game.details.label if game.rewards.on == "sites" else None)
+
+
+def sheet_periods(labels: Sequence[str]) -> list[str]:
+    """The labels as a sheet spells them: dates in the one way that cannot be misread."""
+    labels = [tidy(label) for label in labels]
+    standard = standard_periods(labels, "period")
+    if "" in standard or len(set(standard.values())) < len(labels):
+        raise InputError("period: each needs a label of its own")
+    return [str(iso_date(standard[label]) or label) for label in labels]
+
+
+def check_replaceable(path: str | Path, periods: Sequence[str]) -> None:
+    """A sheet may replace an old sheet, but not a history, which may be the only copy."""
+    try:
+        table = read_table(path, "period", "site", "reward") if Path(path).is_file() else None
+    except InputError:
+        return
+    old = set(table.columns["period"]) if table else set()
+    if table and old - set(periods) and (len(old) > 1 or "expected payout" not in table.columns):
+        raise InputError(
+            f"cannot write {path}: it holds the rewards of other periods, which would be lost; "
+            "write the sheet elsewhere and append it"
+        )
+
+
+def write_sheet(
+    path: str | Path,
+    game: Game,
+    periods: Sequence[str],
+    rewards: Sequence[Floats],
+    earned: Sequence[Floats] | None = None,
+) -> None:
+    """A row for each period and reward. `earned` is how often a visitor earns each in a period."""
+    labels = game.details.label if game.rewards.on == "sites" else None
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for k, period in enumerate(sheet_periods(periods)):
+        columns = {
+            "period": [as_text(period)] * len(rewards[k]),
+            "site": [as_text(name) for name in game.rewards.names],
+            "reward": [f"{value + 0.0:.10g}" for value in rewards[k]],
+        }
+        if labels:
+            columns["name"] = [as_text(label) for label in labels]
+        if earned is not None:
+            columns["expected_rate"] = [f"{value:.4g}" for value in earned[k]]
+            columns["expected_payout"] = [f"{value:.4g}" for value in rewards[k] * earned[k] + 0.0]
+        if k == 0:
+            writer.writerow(columns)
+        writer.writerows(zip(*columns.values(), strict=True))
+    # Excel takes a file with no byte-order mark for a local code page.
+    write_whole(path, text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))
+
+
+def is_table(path: str | Path) -> bool:
+    """Whether rewards are in a table and not in JSON. A pipe, read only once, is JSON."""
+    if not Path(path).is_file():
+        return False
+    with opened(path, errors="replace") as file:
+        return Path(path).suffix.lower() != ".json" and not re.match(
+            r"\s*([\[{]|[-.\d]+\s*$)", file.read(99)
+        )
+
+
+def read_sheet(path: str | Path, game: Game, period: str | None = None) -> Floats:
+    """Flat rewards from rows of site and reward. A site with no row gets none.
+
+    A file with several periods needs `period`.
+    """
+    table = read_table(path, "site", "reward")
+    if "period" in table.columns:
+        labels = table.text("period")
+        standard = standard_periods(labels, path)
+        chosen = set(standard.values())
+        if period is not None:
+            chosen &= set(standard_periods([tidy(period)], "period").values())
+        if len(chosen) != 1:
+            raise InputError(f"period: name one of those in {path}: {some(list(standard))}")
+        table = table.only(np.flatnonzero([standard[label] in chosen for label in labels]))
+    rewards = np.zeros(len(game.rewards.names))
+    rewards[table.places(reward_names(game))] = table.numbers("reward")
+    return rewards

@@ -1,0 +1,44 @@
+"""Runs the tutorial's commands word for word."""
+
+import csv
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.simulated_records import REWARD_WEIGHT
+
+
+@pytest.mark.skipif(not shutil.which("sh"), reason="the tutorial is written for a POSIX shell")
+def test_the_tutorial_goes_from_records_to_a_sheet(tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    script = "".join(re.findall(r"```sh\n(.*?)```", page, re.S))
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    run = subprocess.run(
+        ["sh", "-ec", script],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    said, folder = " ".join(run.stdout.split()), tmp_path / "survey"
+    assert re.search("Already at the fewest points: [^:]*Town Park", said)
+    assert "count as zero" in said
+
+    low, high = json.loads((folder / "game.json").read_bytes())["fit"]["reward_weight_interval"]
+    assert 0 < low < REWARD_WEIGHT < high
+    rows = csv.DictReader((folder / "sheet.csv").read_text().splitlines())
+    points = {row["name"]: int(row["reward"]) for row in rows}
+    assert sum(points.values()) <= 30
+    assert {name for name in points if points[name]} == {
+        "Far Heath",
+        "Upland Pasture",
+        "Beaver Dam",
+    }
+    assert "Reward plan for 2026-05-11" in (folder / "report.html").read_text(encoding="utf-8")
