@@ -71,16 +71,15 @@ class _Past:
         if times[0] <= limit:
             more = self.scanner.meeting_times(_PILOT_RUNS - len(times), limit, rng)
             times = np.sort(np.concatenate([times, more]))
-        typical = int(times[len(times) // 2])
-        if typical > limit:
+        if times[len(times) // 2] > limit:
             raise OutOfReach(
                 f"couplings too strong for perfect: its chains did not meet in {limit} sweeps"
             )
         self.sweeps = int(times[-3])
         """How far back a draw first looks: far enough for most."""
-        # Chains forget their start by the time they meet. A short time is mostly the wait for the
-        # last of many sites, and a long one is a slow mode, which the gap has to span.
-        self.gap = max(round(typical**2 / (typical + 30)), 1)
+        # Meeting times spread over about twice the time in which a chain forgets its state. Spacing
+        # states so makes them nearly independent; Rao-Blackwellising pays for the 2 sweeps saved.
+        self.gap = max(int(times[-3] - times[2]) - 2, 1)
         most = max(affordable // (2 * self.sweeps), 32) * (1 if strict else 4)
         self.share = allowed_share(
             model.constraints, self._propose, "perfect", strict=strict, most=min(most, 1024)
