@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from qrgame.cli.options import INPUT, KIND, json_option, together, with_sampler
-from qrgame.cli.planning import Wishes, payout_fact, weight_option, with_wishes
+from qrgame.cli.planning import Wishes, follower_options, payout_fact, with_wishes
 from qrgame.cli.terminal import (
     assurance,
     print_facts,
@@ -31,7 +31,7 @@ rewards_option = with_wishes(
             "rewards.",
         ),
         click.option("--period", help="Which period of --rewards, if it has several."),
-        weight_option,
+        follower_options,
     )
 )
 

@@ -22,11 +22,18 @@ HINTS = {
     "rewards.upper: ": "Use --max-points or --budget",
 }
 
-weight_option = click.option(
-    "--points-to-double",
-    type=float,
-    metavar="N",
-    help="State the reward weight: N points double the odds of a visit.",
+follower_options = together(
+    click.option(
+        "--points-to-double",
+        type=float,
+        metavar="N",
+        help="State the reward weight: N points double the odds of a visit.",
+    ),
+    click.option(
+        "--on-top-of",
+        type=INPUT,
+        help="Rewards or costs that stay in place: site,reward rows, or the mean of a history.",
+    ),
 )
 limit_options = together(
     click.option("--min-points", type=float, help="The least for any one reward."),
@@ -34,7 +41,7 @@ limit_options = together(
     click.option("--limits", type=INPUT, help="Bounds for some sites, as site,lower,upper rows."),
     click.option("--budget", type=float, help="The most that the posted points may add up to."),
     click.option("--whole-points", is_flag=True, help="Post whole numbers only."),
-    weight_option,
+    follower_options,
 )
 solve_options = together(
     click.option("--wanted", type=INPUT, help="Wanted visit rates, as site,rate rows."),
@@ -56,6 +63,7 @@ class Wishes:
     """What those options hold."""
 
     points_to_double: float | None = None
+    on_top_of: Path | None = None
     min_points: float | None = None
     max_points: float | None = None
     limits: Path | None = None
@@ -72,15 +80,17 @@ class Wishes:
 
     @property
     def inputs(self) -> list[Path | None]:
-        return [self.limits, self.wanted, self.promote_list]
+        return [self.on_top_of, self.limits, self.wanted, self.promote_list]
 
     def limited(self, game: "Game") -> "Game":
-        """The game with the stated reward weight and limits."""
+        """The game with the stated reward weight, standing rewards and limits."""
         from qrgame.planning import wishes
         from qrgame.planning.rounding import whole_limits
 
         if self.points_to_double is not None:
             game = wishes.with_points_to_double(game, self.points_to_double)
+        if self.on_top_of:
+            game = wishes.on_top_of(game, wishes.read_mean_rewards(self.on_top_of, game))
         limits = given(
             lower=self.min_points, upper=self.max_points, budget=self.budget, table=self.limits
         )

@@ -41,11 +41,24 @@ class Axis:
         return [(self(k * step), self.style.format(k * step)) for k in steps if self.style]
 
 
+class RootAxis(Axis):
+    """Rates from 0 by their square roots, which opens up the many small ones."""
+
+    def __call__(self, value: float) -> float:
+        return super().__call__(math.sqrt(max(value, 0) * self.high))
+
+    @property
+    def ticks(self) -> list[tuple[float, str]]:
+        rates = (0, 0.002, 0.01, 0.02, 0.05, 0.1, 0.2, 0.4, 0.6, 0.8, 1)
+        return [(self(rate), f"{100 * rate:g}%") for rate in rates if rate <= self.high]
+
+
 def rates_chart(size: int, highest: float) -> dict[str, Any]:
     named = size <= 30
+    upright = Axis if named else RootAxis
     return {
-        "x": Axis(0.4, size + 0.6, 64, 910, "" if named else "{:g}"),
-        "y": Axis(0, max(1.06 * highest, 0.04), 244 if named else 274, 28, "{:.0%}", 0.01),
+        "x": Axis(0.4, size + 0.6, 64, 900, "" if named else "{:g}"),
+        "y": upright(0, max(1.06 * highest, 0.04), 244 if named else 274, 28, "{:.0%}", 0.01),
         "dot": round(min(max(220 / size, 1.3), 5), 1),
         "named": named,
     }
@@ -72,16 +85,19 @@ def site_map(sites: list[dict[str, Any]], sizes: Floats) -> dict[str, Any] | Non
     x = 460 + (east - (east.min() + east.max()) / 2) * scale
     y = 268 - (north - (north.min() + north.max()) / 2) * scale
     sizes = np.maximum(sizes[placed], 0)
-    largest = min(max(110 / math.sqrt(len(placed)), 5), 18)
-    radii = largest * (0.3 + 0.7 * np.sqrt(sizes / (sizes.max() or 1)))
+    largest = min(max(110 / math.sqrt(len(placed)), 5.5), 18)
+    radii = np.maximum(largest * (0.3 + 0.7 * np.sqrt(sizes / (sizes.max() or 1))), 2.2)
     dots: list[dict[str, Any]] = []
     taken: list[tuple[float, float, float]] = []
     for k in np.argsort(-sizes, kind="stable"):
         site = sites[placed[k]]
         text = site["label"] if len(site["label"]) <= 22 else site["label"][:21] + "…"
-        half, top = 3.6 * len(text), y[k] - radii[k]
+        half, top = 3.3 * len(text), y[k] - radii[k]
         clear = all(abs(x[k] - u) > half + w or abs(top - v) > 15 for u, v, w in taken)
-        if named := clear and len(taken) < 20 and (sizes[k] > 0 or len(placed) <= 30):
+        if len(placed) > 30 and clear:  # in a crowd, a name over other dots could mean any of them
+            under = (np.abs(x - x[k]) < half + radii) & (np.abs(y - top + 10) < 6 + radii)
+            clear = sizes[k] > 0 and not under.any()
+        if named := clear and len(taken) < 30:
             taken.append((x[k], top, half))
         place = {"x": round(x[k], 1), "y": round(y[k], 1), "radius": round(radii[k], 1)}
         dots.append(place | {"site": site, "raised": sizes[k] > 0, "text": text if named else ""})

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -100,8 +101,10 @@ def _in_whole_points(
         objective = Objective(game, kind, sampler=chosen, seed=seed)
         objective.refresh(nearest)
         points = improved(nearest, limits, objective, curvature)
-        # One sample gives both values, so that its noise cancels.
-        return points, objective(points)[0] - objective(best)[0], objective.guarantee
+        # The moves have fitted that sample's noise too, so a fresh one judges them.
+        objective.refresh(points)
+        value, points = min(((objective(p)[0], p) for p in (points, nearest)), key=itemgetter(0))
+        return points, value - objective(best)[0], objective.guarantee
 
     try:
         points, cost, guarantee = guaranteed_or(sampler, search)

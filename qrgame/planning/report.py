@@ -19,8 +19,8 @@ AIMS = {
     "zero-sum": "The rewards that leave the follower worst off, within the limits.",
 }
 GUARANTEES = {
-    "exact": "The model's rates were computed exactly, with no sampling.",
-    "bounded": "The model's rates rest on samples with a guarantee: {how}.",
+    "exact": "Every figure was computed exactly, with no sampling.",
+    "bounded": "The search used samples with a guarantee: {how}.",
     "heuristic": "There is no guarantee: the sampler may have missed whole patterns of visits.",
 }
 
@@ -85,14 +85,14 @@ def _figure(value: float) -> str:
 
 def _tiles(plan: Plan, sites: list[dict[str, Any]]) -> list[tuple[str, str]]:
     solution, most = plan.solution, plan.game.rewards.limits.most
-    budget = f", of a budget of {_figure(most)}" if math.isfinite(most) else ""
+    budget = f" of a budget of {_figure(most)}" if math.isfinite(most) else " in all"
 
     def change(measure: Any, style: str) -> str:
         totals = (sum(measure(site[when], site) for site in sites) for when in ("before", "after"))
         return " → ".join(map(style.format, totals))
 
     tiles = [
-        (_figure(solution.rewards.sum()), f"points posted{budget}"),
+        (_figure(solution.rewards.sum()), f"points{budget}"),
         (_figure(plan.payout or 0.0), "expected payout, in points for each visitor and period"),
         (change(lambda rate, _: rate, "{:.2f}"), "sites that each visitor goes to"),
     ]
@@ -129,15 +129,18 @@ def _assurances(plan: Plan) -> list[str]:
         if gain is not None and gain > 0:
             share = math.floor(1000 * gain / (gain + solution.gap_bound)) / 1000
             claim = f"This plan achieves at least {share:.1%} of the gain that the limits allow"
+        if plan.rounding_cost is not None:
+            claim += ", even with fractions of points"
         sentences.append(f"{claim}, {sure}, if the model is right.")
     if plan.rounding_cost is not None:
         cost = max(plan.rounding_cost, 0)
         lost = f"{cost / (gain + cost):.2%} of the gain" if gain and gain > 0 else f"{cost:.2g}"
+        lost = lost if cost else "nothing that can be measured"
         sentences.append(f"Whole points cost {lost}. All figures are for the whole points.")
     weights = {game.reward_weight(each) for each in game.followers}
     if len(weights) == 1 and (weight := weights.pop()):
         verb, points = "double" if weight > 0 else "halve", _figure(math.log(2) / abs(weight))
-        basis = "This was stated, not learnt from records."
+        basis = "That is taken as given: no interval from records comes with it."
         match fit.get("reward_weight_interval"):
             case [float(low), float(high)] if low * high > 0:
                 ends = sorted(math.log(2) / abs(end) for end in (low, high))

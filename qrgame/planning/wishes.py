@@ -1,16 +1,18 @@
 """Each function takes a game and one of the organiser's wishes, and gives a new game."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qrgame.arrays import Floats
 from qrgame.errors import InputError
-from qrgame.formats.names import Names
-from qrgame.formats.schema import RewardsSpec
+from qrgame.formats.history import read_history
+from qrgame.formats.names import Names, standard_periods
+from qrgame.formats.schema import FollowerSpec, RewardsSpec, shaped
 from qrgame.formats.sheet import reward_names
 from qrgame.formats.tables import read_table
 from qrgame.game import Game
@@ -27,10 +29,37 @@ def with_points_to_double(game: Game, points: float) -> Game:
     weight = {"reward_weight": math.log(2) / points}
     if game.spec.fit:  # the interval was for the weight that this one replaces
         game = game.replace(fit=game.spec.fit | {"reward_weight_interval": None})
-    if game.spec.follower:
-        return game.replace(follower=game.spec.follower.model_copy(update=weight))
+    return _with_followers(game, lambda spec: weight)
+
+
+def on_top_of(game: Game, standing: ArrayLike) -> Game:
+    """Take these rewards on sites, or costs if negative, as given: a plan then adds to them."""
+    standing = shaped(np.asarray(standing, dtype=float), (len(game.sites),), "standing rewards")
+    for follower in game.followers:
+        game.reward_weight(follower)
+
+    def shifted(spec: FollowerSpec) -> dict[str, Any]:
+        own = 0 if spec.utility is None else spec.utility
+        return {"utility": own + (spec.reward_weight or 0) * standing}
+
+    return _with_followers(game, shifted)
+
+
+def read_mean_rewards(path: str | Path, game: Game) -> Floats:
+    """Each site's mean over the periods of a history, or its row in a table with no periods."""
+    table = read_table(path, "site", "reward")
+    labels = table.columns.setdefault("period", ["all"] * len(table.lines))
+    names, periods = site_names(game), set(standard_periods(labels, path).values())
+    for name in dict.fromkeys(table.text("site")):
+        names.require(name, str(path))
+    return read_history(table, sorted(periods), names)[0].mean(axis=0)
+
+
+def _with_followers(game: Game, keys: Callable[[FollowerSpec], dict[str, Any]]) -> Game:
+    if one := game.spec.follower:
+        return game.replace(follower=one.model_copy(update=keys(one)))
     return game.replace(
-        followers=[each.model_copy(update=weight) for each in game.spec.followers or []]
+        followers=[each.model_copy(update=keys(each)) for each in game.spec.followers or []]
     )
 
 
@@ -47,7 +76,7 @@ def with_limits(
     The rows of `table` (site, lower, upper) take the place of `lower` and `upper` for their sites.
     """
     keys = (game.spec.rewards or RewardsSpec()).model_dump(exclude_none=True)
-    initial = keys.pop("initial", None)
+    keys.pop("initial", None)
     keys |= {key: value for key, value in (("lower", lower), ("upper", upper)) if value is not None}
     if budget is not None:
         least = keys.get("total", {}).get("lower")
@@ -62,10 +91,8 @@ def with_limits(
             keys[key] = np.full(game.rewards.shape, default if usual is None else usual)
             given = rows.numbers(key, blank=np.nan)
             keys[key].flat[places[~np.isnan(given)]] = given[~np.isnan(given)]
-    limited = game.replace(rewards=keys)
-    if initial is None:
-        return limited
-    nearest = limited.rewards.limits.project(game.rewards.initial)
+    # A lower bound below zero must not drag the starting point, and so the present rates, with it.
+    nearest = game.replace(rewards=keys).rewards.limits.project(game.rewards.initial)
     return game.replace(rewards=keys | {"initial": nearest.reshape(game.rewards.shape)})
 
 
