@@ -66,6 +66,7 @@ class _Found(NamedTuple):
     ridge: float | None = None
     limited: bool = False
     margin: float | None = None
+    sampled: bool = True
     feature_weights: Floats | None = None
 
 
@@ -115,7 +116,8 @@ def learn(
         notes += [f"Test sets: {note}" for note in test.notes if note not in notes]
         if left := len(test.sets) - len(unseen.sets):
             notes.append(f"Test sets with no visit to a fitted site were not scored: {left}.")
-    guarantee = found.sample.guarantee
+    exact = search.fastest and not found.sampled
+    guarantee: Guarantee = "exact" if exact else found.sample.guarantee
     report: dict[str, Any] = {
         "status": "passed" if check.passed else "failed",
         "sets": len(data.sets),
@@ -124,7 +126,7 @@ def learn(
         "pairs": len(found.graph.pairs),
         "ridge": found.ridge,
         "limited_by_reach": found.limited,
-        "sampler": found.sample.sampler,
+        "sampler": "exact" if exact else found.sample.sampler,
         "guarantee": guarantee,
         "held_out": found.held_out and found.held_out._asdict(),
         "test": tested and tested._asdict(),
@@ -139,15 +141,16 @@ def learn(
 
 def _best(search: Search, held: Sets) -> _Found:
     final, independent, scores, baseline, limited = search.best(held)
-    sums, margin = final.sums, None
-    sample = sums if isinstance(sums, Sampled) else None
-    if search.data.frame.reward_unit:
-        noise = sample.variance if sample else 0.0
+    data, sums, margin = search.data, final.sums, None
+    if isinstance(sums, Sampled):
+        sample, noise = sums, sums.variance
+    else:
+        sample, noise = search.sample(data, final.likelihood.family, final.point), 0.0
+    if data.frame.reward_unit:
         margin = final.likelihood.weight_margin(final.coordinates, sums, final.ridge, noise)
-    sample = sample or search.sample(search.data, final.likelihood.family, final.point)
-    score, ridge = _score(scores, baseline), final.ridge or None
-    return _Found(
-        final.graph, final.point, sample, independent.point, score, ridge, limited, margin
+    found = _Found(final.graph, final.point, sample, independent.point, _score(scores, baseline))
+    return found._replace(
+        ridge=final.ridge or None, limited=limited, margin=margin, sampled=sample is sums
     )
 
 

@@ -79,7 +79,7 @@ class Likelihood:
             bounds=Bounds(-_LONGEST_STEP / scales, _LONGEST_STEP / scales) if near else None,
             callback=stop_when_far,
             # A scaled gradient is in standard errors.
-            options={"gtol": 0.02 if near else 0.002, "ftol": 1e-12, "maxiter": 500},
+            options={"gtol": 0.02, "ftol": 1e-12, "maxiter": 500},
         )
         step = scales * found.x
         settled = not near or (overlap > 0.9 and np.abs(step).max() < 0.99 * _LONGEST_STEP)

@@ -148,13 +148,14 @@ class Sampled:
         normalise: bool = False,
     ) -> None:
         self.point, self.sampler, self.normalised = point, sampler.name, True
-        self.guarantee: Guarantee = "exact"
         self._correction = np.zeros(len(point))
         self._logs = np.zeros(len(shares))
         self.variance = 0.0
         """The variance of a rate p, over p (1 - p): one over the draws that the sample is worth."""
         samples, entries, first, size = [], [], 0, family.graph.size
         groups = similar(family.shifts * point[-1], rates)
+        # Reweighting a sample to another member is never exact.
+        self.guarantee: Guarantee = "exact" if len(groups) == len(shares) else "bounded"
         for group in groups:
             check_deadline()
             shifts, share = family.shifts[group], shares[group].sum()
