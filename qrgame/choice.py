@@ -44,6 +44,11 @@ class Graph:
         return self.size + np.searchsorted(_codes(self.size, self.pairs), _codes(self.size, pairs))
 
     @cached_property
+    def later(self) -> tuple[Ints, Ints]:
+        """Where each site's pairs with later sites start, and the later site of each pair."""
+        return np.searchsorted(self.pairs[:, 0], np.arange(self.size + 1)), self.pairs[:, 1].copy()
+
+    @cached_property
     def neighbours(self) -> Neighbours:
         here, there = self.pairs.T.ravel(), self.pairs[:, ::-1].T.ravel()
         order = np.lexsort((there, here))
@@ -141,18 +146,14 @@ class ChoiceModel:
     def utility(self, sets: Sets) -> Floats:
         """u of each set, summed in one fixed order so that it never depends on the batch."""
         out = np.full(len(sets), self.offset)
-        _add_utility(np.ascontiguousarray(sets), self.parameters, *self._later_pairs(), out)
+        _add_utility(np.ascontiguousarray(sets), self.parameters, *self.graph.later, out)
         return out
 
     def moments(self, sets: Sets, weights: Floats) -> Floats:
         """The weighted sum of the sets' statistics."""
         out = np.zeros(len(self.parameters))
-        _add_statistics(np.ascontiguousarray(sets), weights, *self._later_pairs(), out)
+        _add_statistics(np.ascontiguousarray(sets), weights, *self.graph.later, out)
         return out
-
-    def _later_pairs(self) -> tuple[Ints, Ints]:
-        first, second = self.graph.pairs.T
-        return np.searchsorted(first, np.arange(self.size + 1)), second.copy()
 
 
 @kernel

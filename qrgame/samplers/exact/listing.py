@@ -78,7 +78,7 @@ class Listing:
         moments = np.zeros(len(model.parameters))
         saved = np.empty(len(model.couplings))
         check_deadline()
-        _add_up(self.parents, self.sites, *model._later_pairs(), saved, chances, moments)
+        _add_up(self.parents, self.sites, *model.graph.later, saved, chances, moments)
         return log_partition, moments
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Sets:
@@ -94,7 +94,7 @@ class Listing:
         weights, saved = np.zeros(len(self.sites)), np.empty(len(model.couplings))
         check_deadline()
         fields = model.parameters.astype(float)
-        _weigh(self.parents, self.sites, *model._later_pairs(), saved, fields, weights)
+        _weigh(self.parents, self.sites, *model.graph.later, saved, fields, weights)
         np.copyto(weights, -np.inf, where=~self.allowed)
         return normalise(weights), weights
 
