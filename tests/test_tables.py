@@ -80,6 +80,8 @@ def test_spellings_of_one_history(read, text):
         ("rewards", REWARDS.encode("utf-16"), "not UTF-8"),
         ("visits", VISITS.replace("Café", '"Café'), "line 3: a double quote"),
         ("visits", VISITS + "v3,2024-03-18,NA\n", "is 'NA' a site"),
+        ("visits", VISITS.encode("cp1252"), "not UTF-8"),
+        ("visits", VISITS.encode("utf-16"), "not UTF-8"),
         ("visits", "who,period,site\n", "no header line"),
         ("features", "site,area\nWood,1\nMill Pond,2\n", "no features for 'Café Marsh'"),
         ("features", "site,area\nWood,1\nMill Pond,2\nCafé Marsh,3\nTotal,6\n", "a total"),

@@ -70,7 +70,7 @@ def ebird_visits(
         if site not in sites:
             sites[site] = len(sites)
             details[site] = {
-                "label": tidy(label) or None,
+                "label": tidy(label).encode(errors="replace").decode() or None,
                 "latitude": _degrees(latitude, 90, f"{path}, line {number}: LATITUDE"),
                 "longitude": _degrees(longitude, 180, f"{path}, line {number}: LONGITUDE"),
             }

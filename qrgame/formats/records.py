@@ -20,7 +20,7 @@ from qrgame.formats.sites import (
     read_features,
     site_details,
 )
-from qrgame.formats.tables import as_header, opened, read_table
+from qrgame.formats.tables import as_header, opened, parse_table, read_table
 from qrgame.formats.visits import Filters, Visits, plain_visits
 from qrgame.records import Records
 
@@ -135,13 +135,18 @@ def _weekday(name: str) -> int:
 def _read_visits(path: str | Path, filters: Filters) -> tuple[Visits, bool]:
     """The visits, and whether they came from eBird."""
     # A damaged byte in a comment must not stop a gigabyte download.
-    with opened(path, errors="replace") as file:
+    with opened(path, errors="surrogateescape") as file:
+        lines = []
         for number, line in zip(range(1, 30), file, strict=False):
+            lines.append(line)
             if header := as_header(line, ebird.COLUMNS):
                 return ebird.ebird_visits(path, header, file, number, filters), True
             if as_header(line, ["observation date"]) and not as_header(line, ["visitor"]):
                 raise InputError(f"{path}: an eBird file needs OBSERVER ID and LOCALITY ID")
-    return plain_visits(read_table(path, "visitor", "period", "site"), filters), False
+        lines += file  # a pipe cannot be opened again
+        "".join(lines).encode()  # a plain table must be UTF-8 throughout
+        table = parse_table(path, lines, ("visitor", "period", "site"))
+    return plain_visits(table, filters), False
 
 
 def _sets(path: str | Path, found: Visits, names: Names) -> tuple[Sets, Ints, Ints, list[str]]:

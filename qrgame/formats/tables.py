@@ -142,10 +142,10 @@ def as_header(line: str, needed: Sequence[str]) -> Header | None:
 def read_table(path: str | Path, *needed: str) -> Table:
     """Skips what stands above the header. A later header starts an appended table."""
     with opened(path) as file:
-        return _parse(path, list(file), needed)
+        return parse_table(path, list(file), needed)
 
 
-def _parse(path: str | Path, lines: list[str], needed: Sequence[str]) -> Table:
+def parse_table(path: str | Path, lines: list[str], needed: Sequence[str]) -> Table:
     table, clean = Table(path, {}, {}, []), cache(tidy)
     for first, (separator, names, titles, _), body in _sections(lines, needed):
         for name, title in zip(names, titles, strict=True):
