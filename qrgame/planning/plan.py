@@ -76,7 +76,9 @@ def make_plan(
     if whole:
         posted, cost = _in_whole_points(game, kind, solution, sampler, seed)
     rates, wanted = posted.rates_after, posted.rates_wanted
-    if rates is not None and wanted is not None and posted.status != "unfinished":
+    # A site's own limit can be seen to bind. Of pairs and terms, only convergence says so.
+    settled = posted.status != "unfinished" and game.rewards.on == "sites"
+    if rates is not None and wanted is not None and (settled or posted.status == "converged"):
         misses = out_of_reach(game, solution.rewards.ravel(), rates, wanted)
     return Plan(game, kind, posted, misses, cost, sampler, seed)
 
