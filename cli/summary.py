@@ -48,7 +48,7 @@ def print_solution(game: "Game", kind: str, solution: "Solution") -> None:
             "Objective": _objective(game, kind, solution),
             "Gap": _gap(solution),
             **assurance(solution),
-            "Theorem": solution.theorem and _theorem(solution.theorem),
+            "Theorem": _theorem(solution.theorem) if solution.theorem else None,
         }
     )
 

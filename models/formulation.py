@@ -115,7 +115,7 @@ def _add_buckets(model: Any, cell: Cell, utility: Any) -> None:
 
 def _add_parities(model: Any, bits: list[Any], parities: NDArray[np.bool_]) -> None:
     """a . bits - 2 s = b, with an integer slack s."""
-    model.slack = pyo.Var(range(len(parities)), domain=pyo.NonNegativeIntegers)
-    for row, slack in zip(parities.astype(int), model.slack.values(), strict=True):
+    model.halves = pyo.Var(range(len(parities)), domain=pyo.NonNegativeIntegers)
+    for row, slack in zip(parities.astype(int), model.halves.values(), strict=True):
         slack.setub(int(row[:-1].sum() - row[-1]) // 2)
         model.rows.add(_sum(np.r_[row[:-1], -2], [*bits, slack]) == int(row[-1]))

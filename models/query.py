@@ -33,12 +33,14 @@ class Query:
         if threshold > row.lb:
             row.set_value(row.body >= threshold)
 
+    def pin(self, point: NDArray[np.bool_]) -> None:
+        for bit, value in zip(self._bits, point.astype(int).tolist(), strict=True):
+            bit.bounds = value, value
+
     def ask(self, seconds: float) -> NDArray[np.bool_]:
-        """One or more new points, now excluded too; or none, which the solver has proved."""
+        """One or more points; or none, which the solver has proved."""
         found = self._session.ask(self._model, self._bits, seconds)
-        points = np.unique(np.array(found, dtype=bool).reshape(-1, len(self._bits)), axis=0)
-        self.exclude(points)
-        return points
+        return np.unique(np.array(found, dtype=bool).reshape(-1, len(self._bits)), axis=0)
 
     def as_file(self, suffix: str) -> tuple[str, bytes]:
         """A name that differs between queries, and the query in "lp" or "mps" format."""

@@ -54,7 +54,8 @@ DIALECTS = {
             "mip_allow_restart": False,
             "mip_detect_symmetry": False,
             "mip_allow_cut_separation_at_nodes": False,
-            "mip_pscost_minreliable": 2,
+            "mip_pscost_minreliable": 1,
+            "mip_pool_soft_limit": 1,
         },
         native=True,
     ),
@@ -156,7 +157,7 @@ class Session:
         return status, [[bit.value > 0.5 for bit in bits]]
 
     def _explain(self, error: Exception, log: str) -> str:
-        if "size-limited" in str(error) or "Error 1016" in str(error):
+        if "size-limited" in str(error) or "size limits exceeded" in str(error):
             return (
                 f"the query is larger than this {self.name} licence allows; "
                 "use a full licence, or the solver 'highs'"

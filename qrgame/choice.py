@@ -145,7 +145,7 @@ class ChoiceModel:
 
     def utility(self, sets: Sets) -> Floats:
         """u of each set, summed in one fixed order so that it never depends on the batch."""
-        out = np.full(len(sets), self.offset)
+        out = np.full(len(sets), self.offset, dtype=np.float64)
         _add_utility(np.ascontiguousarray(sets), self.parameters, *self.graph.later, out)
         return out
 

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_EXCEPTION,
@@ -23,15 +22,17 @@ from qrgame.deadline import check_deadline, seconds_left, time_limit
 from qrgame.errors import InputError, QrgameError
 
 Result = TypeVar("Result")
-_START_UP_SECONDS = 1.0
-_SHORTEST_JOB = 0.02
+_WORTH_STARTING_SECONDS = 3.0
 
 
 def run_all(
-    executor: Executor | None, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]]
+    executor: Executor | None, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], seconds: float
 ) -> list[Result]:
-    """function(*job) for each job, in order and within the caller's time limit."""
-    if executor is None:
+    """function(*job) for each job, in order and within the caller's time limit.
+
+    `seconds` is what the jobs are predicted to take together.
+    """
+    if executor is None or (isinstance(executor, LocalWorkers) and not executor.pays(seconds)):
         return [function(*job) for job in jobs]
     futures: list[Future[Result]] = []
     try:
@@ -59,40 +60,39 @@ def _within(seconds: float, function: Callable[..., Result], *job: Any) -> Resul
 class LocalWorkers(Executor):
     """Processes that never outlive this one, nor the `with` block that opens them.
 
-    With no `count` there is one for each core, started only once the work has proved slow.
+    With no `count` there is one for each core, started only once there is enough work to pay.
     """
 
     def __init__(self, count: int | None = None) -> None:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         self._count = count or min(cores or 1, 8)  # an estimate has at most eight pools
-        self._patience = 0.0 if count else _START_UP_SECONDS
+        self._patience = 0.0 if count else _WORTH_STARTING_SECONDS
         self._pool: ProcessPoolExecutor | None = None
         self._lifeline: Connection[Any, Any] | None = None
-        if count and count > 1:
-            self._start()
+        self.pays(0.0)
 
-    def submit(self, function: Callable[..., Result], /, *job: Any) -> Future[Result]:  # type: ignore[override]
-        if self._pool is not None:
-            return self._pool.submit(function, *job)
-        started, future = time.monotonic(), Future[Result]()
-        future.set_result(function(*job))
-        if (seconds := time.monotonic() - started) > _SHORTEST_JOB:
-            self._patience -= seconds
-        if self._patience < 0 and self._count > 1:
+    def pays(self, seconds: float) -> bool:
+        """Whether to send out work that is predicted to take this long."""
+        self._patience -= seconds
+        if self._pool is None and self._patience <= 0 and self._count > 1:
             self._start()
-        return future
+        return self._pool is not None
+
+    def submit(self, function: Callable[..., Result], /, *job: Any, **named: Any) -> Future[Result]:
+        return (self._pool or self._start()).submit(function, *job, **named)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         if self._pool is not None and self._lifeline is not None:
             self._lifeline.close()
             self._pool.shutdown(wait, cancel_futures=True)
 
-    def _start(self) -> None:
+    def _start(self) -> ProcessPoolExecutor:
         context = multiprocessing.get_context("spawn")  # HiGHS can hang in a forked child
         lifeline, self._lifeline = context.Pipe(duplex=False)
         self._pool = ProcessPoolExecutor(self._count, context, _start_worker, (lifeline,))
         for _ in range(self._count):
             self._pool.submit(import_module, "qrgame.models.query")
+        return self._pool
 
 
 def _start_worker(lifeline: "Connection[Any, Any]") -> None:
@@ -102,6 +102,9 @@ def _start_worker(lifeline: "Connection[Any, Any]") -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if "fork" in multiprocessing.get_all_start_methods():
+        # Nothing is forked, but the lock that Pyomo makes is then nameless and cannot leak.
+        multiprocessing.set_start_method("fork", force=True)
     threading.Thread(target=leave_when_cut, daemon=True).start()
 
 

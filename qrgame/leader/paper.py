@@ -46,7 +46,7 @@ class PaperSgd:
     S: int = 100
     eta: float = 0.1
     share_pools: bool = False
-    """Let a step's XOR draws share pools. It is far quicker, but the theorems assume they do not."""
+    """Let a step's XOR draws share pools. It is far quicker, but outside the theorems."""
 
     def __post_init__(self) -> None:
         if min(self.T, self.K, self.S) < 1 or not 0 < self.eta < math.inf:

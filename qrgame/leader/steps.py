@@ -34,7 +34,7 @@ def descend(
         move = limits.project(rewards - length * scale * here.gradient, scale) - rewards
         worn_out = False
         for _ in range(30):
-            there, slope, most = objective(rewards + move), here.gradient @ move, most - 1
+            there, slope, most = objective(rewards + move), float(here.gradient @ move), most - 1
             if there.effective < LEAST_EFFECTIVE:
                 move, worn_out = move * 0.6, True
             elif there.change > max(changes[-_MEMORY:]) + 1e-4 * slope + 1e-12:
@@ -44,8 +44,8 @@ def descend(
                 break
         else:
             break
-        bend = move @ (there.gradient - here.gradient)
-        length = min(move @ (move / scale) / bend, 100 * length) if bend > 0 else 100 * length
+        bend = float(move @ (there.gradient - here.gradient))
+        length = min(float(move @ (move / scale)) / bend, 100 * length) if bend > 0 else 100 * length
         rewards, here, length = rewards + move, there, min(length, 1e8)
         changes.append(here.change)
         if here.change <= best.local.change + 1e-12:

@@ -117,7 +117,7 @@ def settings(sampler: Sampler) -> list[str]:
 
 
 def referee(sampler: Sampler) -> Chooser:
-    """`exact` or else `perfect`, which score an answer without bias. It reuses `sampler`'s plans."""
+    """`exact`, with `sampler`'s plans, or else `perfect`: they score an answer without bias."""
     own = [each.sampler for each in sampler.candidates] if isinstance(sampler, Chooser) else []
     exact = next((s for s in [*own, sampler] if isinstance(s, ExactSampler)), ExactSampler())
     return Chooser("referee", (Candidate(exact, 1.5), Candidate(PerfectSampler(), 0.0)))

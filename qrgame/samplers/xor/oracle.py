@@ -101,6 +101,16 @@ class Enquiry:
 
     def ask(self) -> Sets:
         """New points, or none once the solver has proved that none is left."""
+        found = self._solve()
+        self.exclude(found)
+        return found
+
+    def allows(self, point: Sets) -> bool:
+        """Whether this very point is in the cell. From then on, the enquiry is only for that."""
+        self._query.pin(point)
+        return len(self._solve()) > 0
+
+    def _solve(self) -> Sets:
         check_deadline()
         solver = self._oracle.solver
         if solver.write_queries is not None:

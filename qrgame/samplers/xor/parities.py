@@ -68,7 +68,8 @@ class Parities:
         Returns the rows and their pivot columns. Each pivot is in its own row alone. The rows
         must be consistent: `count` is below `nest.end`.
         """
-        waiting, done, pivots = self._packed[:count], [], []
+        waiting, pivots = self._packed[:count], []
+        done: list[int] = []
         for column in preferred.tolist():
             bit = 1 << column
             pivot = next((row for row in waiting if row & bit), 0)

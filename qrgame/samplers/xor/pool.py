@@ -110,9 +110,9 @@ class Listing:
                 self._width = max((end - level) // 2, 1)
                 end, wasted = level + self._width, 0
                 enquiry.raise_threshold(threshold())
-            if level < route.searched:  # the search missed a hill, which may hold more
-                found = flood(model, found, flood_width(model.size) // 8).above(threshold()).sets
-                found = self._in_cell(found, level)
-                enquiry.exclude(found)
             self._admit(found)
+            if level < route.searched:  # the search missed a hill, which may hold more
+                nearby = flood(model, found, flood_width(model.size) // 8).above(threshold())
+                enquiry.exclude(inside := self._in_cell(nearby.sets, level))
+                self._admit(inside)
         return end

@@ -16,7 +16,9 @@ from qrgame.samplers.xor.pruned_scan import Budget, budgets
 from qrgame.samplers.xor.survey import LN2, Survey
 
 SMALL_CELL_BITS = 22
-_WIDTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32, 10_000])
+PAST_ALL = 10_000
+"""A level that no pool reaches."""
+_WIDTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32, PAST_ALL])
 _LONGEST_SCAN = 120.0
 
 
@@ -49,7 +51,7 @@ class Route:
     @cached_property
     def first(self) -> int:
         """The first level that the summit does not cover."""
-        return int(self.levels(np.array(self.survey.floor)))
+        return PAST_ALL if self.survey.complete else int(self.levels(np.array(self.survey.floor)))
 
     @cached_property
     def searched(self) -> int:
@@ -67,7 +69,7 @@ class Route:
         end = level + 1
         while end <= self.model.size and self._scan(end) is None:
             end += 1
-        return Band("solver", end if end <= self.model.size else 10_000, self.query_seconds(end))
+        return Band("solver", end if end <= self.model.size else PAST_ALL, self.query_seconds(end))
 
     def query_seconds(self, level: int) -> float:
         """A rough fit to HiGHS. Past the search's depth it has to find sets, not only prove."""
@@ -85,7 +87,7 @@ class Route:
         if self.every_cell or self.model.constraints.custom is not None:
             return None
         if level not in self._scans:
-            band = Band("full scan", 10_000, full_scan_seconds(self.model, level))
+            band = Band("full scan", PAST_ALL, full_scan_seconds(self.model, level))
             if band.seconds > 2e-3:
                 pruned = self._pruned(level)
                 # A full scan also covers every later level.

@@ -9,27 +9,26 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.random import Generator
 
-from qrgame.arrays import Floats, Sets
+from qrgame.arrays import Sets
 from qrgame.choice import ChoiceModel, Constraints
 from qrgame.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.chains import sweep
 from qrgame.samplers.xor.bounds import PILOT_RISK, delta_of, least_mu, pilot_bound
+from qrgame.samplers.xor.census import Census
+from qrgame.samplers.xor.harvest import BURN_IN, KEPT, SWEEPS, Harvest, harvest
 from qrgame.samplers.xor.oracle import Oracle, Solver
 from qrgame.samplers.xor.parities import Parities
-from qrgame.samplers.xor.pool import Listing, Overflow, Pool
+from qrgame.samplers.xor.pool import Listing, Pool
 from qrgame.samplers.xor.route import SMALL_CELL_BITS, Route
 from qrgame.samplers.xor.search import Known
 from qrgame.samplers.xor.survey import OFF_TIES, Survey, guess_survey, prove_survey
 from qrgame.workers import run_all
 
 MAX_SITES = 2000
-MAX_MEMBERS = 1 << 20
 REACH_SITES = 128
 REACH_SECONDS = 12.0
 """The most that `auto` lets an estimate be predicted to take; a solve needs about ten."""
-_BURN_IN, _SWEEPS, _KEPT = 16, 32, 4
-_ATTEMPTS = 64
 
 
 class Recipe(NamedTuple):
@@ -37,16 +36,6 @@ class Recipe(NamedTuple):
     pools: int
     chains: int
     """Gibbs chains started from each pool. Sweeps preserve P, so they keep delta."""
-
-
-class Outcome(NamedTuple):
-    sets: Sets
-    weights: Floats
-    moments: Floats
-    log_totals: list[float]
-    """Of every pool listed, failures too: only their plain mean is unbiased."""
-    solves: int
-    found: Sets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +50,10 @@ class XorSampler:
     """Send small cells to the solver too. The pools are the same."""
     pool_per_draw: bool = False
     """Make draws independent, as the paper's theorems assume."""
-    _allowed: WeakKeyDictionary[Constraints, Sets] = field(
+    _censuses: WeakKeyDictionary[Constraints, Census] = field(
         default_factory=WeakKeyDictionary, init=False, repr=False, compare=False
     )
-    """Sets that custom constraints are known to allow. They save queries and change no pool."""
+    """Kept between calls to save queries. They change no pool."""
     name = "xor"
 
     def __post_init__(self) -> None:
@@ -112,7 +101,7 @@ class XorSampler:
             log_partition_error=spread / math.sqrt(len(logs)),
             sets=np.concatenate([each.sets for each in outcomes]),
             weights=np.concatenate([each.weights for each in outcomes]) / recipe.pools,
-            resolution=1 / (recipe.pools * max(recipe.mu, recipe.chains * _KEPT)),
+            resolution=1 / (recipe.pools * max(recipe.mu, recipe.chains * KEPT)),
             guarantee="bounded",
             delta=delta_of(recipe.mu),
             risk=risk,
@@ -130,7 +119,7 @@ class XorSampler:
         outcomes = self._list(oracle, survey, Recipe(mu, pools, 0), rng, math.ceil(count / pools))
         sets = rng.permutation(np.concatenate([each.sets for each in outcomes]))[:count]
         return Draws(
-            sets=sweep(model, sets, _BURN_IN, rng).sets if chains else sets,
+            sets=sweep(model, sets, BURN_IN, rng).sets if chains else sets,
             guarantee="bounded",
             delta=delta_of(mu),
             risk=risk,
@@ -141,6 +130,8 @@ class XorSampler:
         self, model: ChoiceModel, survey: Survey, effort: int, normalise: bool = False
     ) -> Recipe:
         least = least_mu(self.delta, self.gamma)
+        if survey.complete:
+            return Recipe(max(least, 8 * effort), 2, 0)
         if model.constraints.custom is not None:  # each member costs a query, and sweeps are out
             return Recipe(least, 2 if effort < 8192 else 4, 0)
         # Up to this mu, the summit holds every set that is kept for certain.
@@ -151,20 +142,21 @@ class XorSampler:
         pools = 2 * min(max(effort // 4096, 1), 4)
         # Sweeps sharpen rates, but log Z and the weights of far-apart modes rest on mu alone.
         mu = max(least, mu / 4, effort / pools / (4 if normalise else 32))
-        return Recipe(mu, pools, math.ceil(effort / pools / _KEPT))
+        return Recipe(mu, pools, math.ceil(effort / pools / KEPT))
 
     def _survey(self, model: ChoiceModel, rng: Generator) -> tuple[Oracle, Survey, float]:
         if model.size > MAX_SITES:
             raise OutOfReach(f"XOR-sampling takes at most {MAX_SITES} sites")
         oracle = Oracle(self.solver, model)
-        remembered = self._allowed.get(model.constraints)
-        survey = prove_survey(oracle, guess_survey(model, rng), remembered)
+        if model.constraints.custom is not None and model.constraints not in self._censuses:
+            self._censuses[model.constraints] = Census.take(oracle)
+        survey = prove_survey(oracle, guess_survey(model, rng), self._censuses.get(model.constraints))
         self._remember(model, survey.known.sets)
         if not survey.loose:
             return oracle, survey, 0.0
 
         def pilot(tau: float, most: int) -> Pool:
-            route = Route(model, self._with_memory(model, survey), tau, self.every_cell)
+            route = self._route(model, survey, tau)
             listing = Listing(oracle, route, Parities(model.size, rng), most)
             try:
                 return listing.run()
@@ -177,60 +169,27 @@ class XorSampler:
 
     def _list(
         self, oracle: Oracle, survey: Survey, recipe: Recipe, rng: Generator, draws: int = 0
-    ) -> list[Outcome]:
+    ) -> list[Harvest]:
         model = oracle.model
         tau = survey.log_lower - math.log(recipe.mu) - OFF_TIES
-        route = Route(model, self._with_memory(model, survey), tau, self.every_cell)
+        route = self._route(model, survey, tau)
         # Seeds are dealt before the work is, so the number of workers changes nothing.
         seeds = rng.integers(1 << 63, size=recipe.pools)
         batches = np.array_split(seeds, min(recipe.pools, 64))
         jobs = [(self.solver, route, batch.tolist(), recipe.chains, draws) for batch in batches]
-        outcomes = [each for batch in run_all(self.executor, _work, jobs) for each in batch]
+        updates = recipe.chains * (BURN_IN + SWEEPS) * model.size * (4 if model.constraints else 1)
+        seconds = recipe.pools * (route.seconds() + 1e-8 * updates)
+        outcomes = [each for done in run_all(self.executor, harvest, jobs, seconds) for each in done]
         oracle.solves += sum(each.solves for each in outcomes)
         self._remember(model, *(each.found for each in outcomes))
         return outcomes
 
     def _remember(self, model: ChoiceModel, *groups: Sets) -> None:
-        if model.constraints.custom is not None:
-            earlier = self._allowed.get(model.constraints, groups[0])
-            self._allowed[model.constraints] = Known.among(model, earlier, *groups).sets[: 1 << 16]
+        if model.constraints in self._censuses:
+            self._censuses[model.constraints].add(model, *groups)
 
-    def _with_memory(self, model: ChoiceModel, survey: Survey) -> Survey:
-        if model.constraints not in self._allowed:
-            return survey
-        known = Known.among(model, survey.known.sets, self._allowed[model.constraints])
-        return replace(survey, known=known)
-
-
-def _work(solver: Solver, route: Route, seeds: list[int], chains: int, draws: int) -> list[Outcome]:
-    return [_one_pool(solver, route, np.random.default_rng(seed), chains, draws) for seed in seeds]
-
-
-def _one_pool(solver: Solver, route: Route, rng: Generator, chains: int, draws: int) -> Outcome:
-    """List pools until one is heavy enough. Return it bare, swept, or as `draws` of its members."""
-    model = route.model
-    oracle, log_totals, found = Oracle(solver, model), [], []
-    for _ in range(_ATTEMPTS):
-        listing = Listing(oracle, route, Parities(model.size, rng), MAX_MEMBERS)
-        try:
-            pool = listing.run()
-        except Overflow:
-            raise OutOfReach(f"a pool grew past {MAX_MEMBERS} sets") from None
-        log_totals.append(pool.log_total)
-        found += listing.found
-        if pool.log_total >= route.survey.log_lower - math.log(2):
-            break
-    else:
-        raise OutOfReach("every pool failed, so the pilot misjudged Z; try another seed")
-    sets, weights, moments = pool.sets, pool.shares, np.zeros(0)
-    if draws:
-        sets = rng.choice(sets, size=draws, p=weights)
-    elif chains:
-        spokes = (rng.random() + np.arange(chains)) / chains
-        starts = sets[np.searchsorted(weights.cumsum(), spokes).clip(max=len(sets) - 1)]
-        warmed = sweep(model, starts, _BURN_IN, rng).sets
-        sets, moments = sweep(model, warmed, _SWEEPS, rng, keep=_KEPT)
-        weights = np.full(len(sets), 1 / len(sets))
-    else:
-        moments = model.moments(sets, weights)
-    return Outcome(sets, weights, moments, log_totals, oracle.solves, np.concatenate(found))
+    def _route(self, model: ChoiceModel, survey: Survey, tau: float) -> Route:
+        if model.constraints in self._censuses:
+            known = Known.among(model, survey.known.sets, self._censuses[model.constraints].sets)
+            survey = replace(survey, known=known)
+        return Route(model, survey, tau, self.every_cell)

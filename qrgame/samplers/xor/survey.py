@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from qrgame.arrays import Sets
 from qrgame.choice import ChoiceModel
 from qrgame.errors import NoAllowedSet
 from qrgame.samplers.chains import anneal
+from qrgame.samplers.xor.census import Census
 from qrgame.samplers.xor.oracle import Oracle
 from qrgame.samplers.xor.search import Known, flood, flood_width, mean_field_bound
 
@@ -33,6 +33,10 @@ class Survey:
     """Whether Z may be far larger, so that a pilot pool is worth its cost."""
 
     @property
+    def complete(self) -> bool:
+        return self.floor == -math.inf
+
+    @property
     def summit(self) -> Known:
         return self.known.above(self.floor)
 
@@ -50,21 +54,23 @@ def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
     return _appraise(model, flood(model, starts, flood_width(model.size)))
 
 
-def prove_survey(oracle: Oracle, guess: Survey, remembered: Sets | None = None) -> Survey:
-    """Have the solver complete the summit. `remembered` allowed sets only save it queries."""
+def prove_survey(oracle: Oracle, guess: Survey, census: Census | None = None) -> Survey:
+    """Have the solver complete the summit. A `census` of allowed sets saves it queries."""
     model, width = oracle.model, flood_width(oracle.model.size)
     if not _rows_of_zeros_hold(model):
         raise NoAllowedSet
     known = (
-        Known.among(model, guess.known.sets, remembered) if remembered is not None else guess.known
+        Known.among(model, census.sets) if census else guess.known
     )
+    if census and census.complete and len(known):
+        return Survey(known, -math.inf, known.log_weight, loose=False)
     enquiry = oracle.open(_floor(known))
     while True:
         enquiry.raise_threshold(_floor(known))
         enquiry.exclude(known.above(_floor(known)).sets)
         if not len(found := enquiry.ask()):
             break
-        known = Known.among(model, known.sets, flood(model, found, width // 4).sets)
+        known = Known.among(model, known.sets, found, flood(model, found, width // 4).sets)
     if not len(known):
         raise NoAllowedSet
     floor, proved = _floor(known), guess
