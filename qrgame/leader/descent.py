@@ -17,7 +17,7 @@ from qrgame.leader.measurement import Measurement
 from qrgame.leader.optimiser import State, gain_since, remember
 from qrgame.leader.problem import Problem
 from qrgame.leader.steps import Landing, descend
-from qrgame.leader.surrogate import Local, Surrogate, is_peaked
+from qrgame.leader.surrogate import Local, Surrogate
 from qrgame.samplers.base import Sampler
 
 _FIRST_RADIUS = 2.0
@@ -54,6 +54,7 @@ class Descent:
         achieved = gain_since(state.memory, now)
         gain, memory = state.gain + achieved, state.memory | remember(now)
         memory["radius"] = _next_radius(state.memory, achieved)
+        memory["misled"] = memory["radius"] < state.memory["radius"]
         if gain >= memory["best"]:
             state, memory["best"] = replace(state, answer=now.rewards), gain
         state = replace(state, gain=gain, memory=memory)
@@ -136,9 +137,9 @@ class Descent:
                 return replace(onward, answer=mean, status="noise limit")
         else:
             memory["precision"] = 0.0
-            if cut_short or predicted > 200 * noise:
-                return onward
+            noise *= not cut_short and predicted < 200 * noise  # too far off for noise to matter
         growth = 2 ** math.ceil(math.log2(min(max(1.5 * noise / allowed, 1), 16)))
+        growth = max(growth, 4 if memory["misled"] else 1)
         return replace(onward, effort=min(state.effort * growth, self.most_effort))
 
 
@@ -161,12 +162,12 @@ def _next_radius(memory: dict[str, Any], achieved: float) -> float:
     radius, predicted = memory["radius"], memory.get("predicted", 0.0)
     if achieved < predicted / 4 and predicted > 10 * memory.get("noise", 0.0) + 1e-4:
         return min(radius, memory["moved"]) / 2
-    return radius * 3 if memory.get("held_back") else radius
+    return radius * 3 if memory.get("held_back") and achieved > 0.6 * predicted else radius
 
 
 def _landmarks(now: Measurement, memory: dict[str, Any]) -> Sets:
     groups = [memory.get("landmarks", np.zeros((0, len(now.game.sites)), dtype=bool))[-2048:]]
-    for each in filter(is_peaked, now.estimates):
+    for each in (each for each in now.estimates if each.peaked):
         assert each.sets is not None and each.weights is not None
         groups.append(each.sets[np.argsort(-each.weights, kind="stable")[:128]])
     sets = np.concatenate(groups)

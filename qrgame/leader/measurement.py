@@ -131,7 +131,7 @@ class Measurement:
         A sampled gradient adds an approximate 95% margin: the spread of its replicates in the
         worst direction, and room for sets too rare to have been seen.
         """
-        limits, theta = self.game.rewards.limits, self.game.rewards.theta
+        limits = self.game.rewards.limits
         bound = limits.gain(self.rewards, self.gradient)
         if self.exact:
             return bound
@@ -148,11 +148,19 @@ class Measurement:
             worst = [max(limits.gain(self.rewards, side * row) for side in (1, -1)) for row in rows]
             degrees = len(rows) - 1
             variance += stdtrit(degrees, 0.95) ** 2 * np.mean(np.square(worst)) / degrees
-        # The most that any one set, or a difference of two, could add to each gradient entry.
-        pulls = self.shares * self.weights
-        centre, reach = 0.0, np.abs(pulls).sum() * self.game.rewards.reach
-        if self.aim.rates is None:
-            centre, reach = pulls.sum() * theta.sum(axis=1) / 2, reach / 2
-        down, up = self.rewards - limits.lower, self.rewards - limits.upper
-        unseen = np.maximum((centre + reach) * down, (centre - reach) * up).sum()
-        return float(bound + np.sqrt(variance) + min(3 * self.resolution, 1) * unseen)
+        return float(bound + np.sqrt(variance) + self._unseen())
+
+    def _unseen(self) -> float:
+        """What sets of total probability 3 / draws, which 95% of samples would show, could hide.
+
+        On the follower's side that is the probability itself: it is all that log Z could lose.
+        On the target's, such sets are taken to earn up to twice as many rewards as any seen.
+        """
+        hidden = 3 * max(each.resolution for each in self.estimates)
+        target, rewards = self.aim.estimate, self.game.rewards
+        if target is None or target.sets is None:
+            return hidden
+        room = np.maximum(self.rewards - rewards.limits.lower, rewards.limits.upper - self.rewards)
+        swings = np.sort(np.abs(self.weights).max() * rewards.reach * room)[::-1]
+        earned = 2 * int(target.sets.sum(axis=1).max()) + 1 if rewards.on == "sites" else None
+        return hidden + 3 * target.resolution * float(swings[:earned].sum())

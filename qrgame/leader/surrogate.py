@@ -61,14 +61,8 @@ class Surrogate:
         return Nearby(after.log_partition - before.log_partition, after.moments[columns], 1.0)
 
 
-def is_peaked(estimate: Estimate) -> bool:
-    """Whether its sets are a list of the heavy ones, and its log Z all but exact."""
-    known = estimate.log_partition is not None and estimate.log_partition_error < 0.05
-    return known and estimate.weights is not None and estimate.weights.max() > 0.01
-
-
 def _with_landmarks(estimate: Estimate, landmarks: Sets | None) -> Estimate:
-    if landmarks is None or not len(landmarks) or not is_peaked(estimate):
+    if landmarks is None or not len(landmarks) or not estimate.peaked:
         return estimate
     assert estimate.sets is not None and estimate.weights is not None
     present = {row.tobytes() for row in estimate.sets}

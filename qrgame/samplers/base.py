@@ -60,6 +60,8 @@ class Estimate(Assurance):
     """They sum to one."""
     resolution: float = 0.0
     """An event this unlikely may have left no trace in the replicates: 1 / the number of draws."""
+    peaked: bool = False
+    """Whether `sets` lists the heavy sets, each once, with weights that are all but exact."""
 
     @cached_property
     def moments(self) -> Floats:

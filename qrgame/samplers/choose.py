@@ -18,6 +18,8 @@ from qrgame.samplers.perfect import PerfectSampler
 from qrgame.samplers.propagation import BpSampler, CbpSampler
 from qrgame.samplers.xor import XorSampler
 
+_ORACLE_SECONDS = 12.0
+"""A solve needs about ten estimates, so past this `auto` looks for something quicker."""
 _EXACT_STEPS = 3
 """An exact estimate serves one gradient step and a sampled one many, so it counts for more."""
 
@@ -60,8 +62,10 @@ class Chooser:
                 "For an answer with no guarantee, ask for the sampler 'gibbs' (--sampler gibbs)."
             )
         best = min(costs, key=lambda entry: entry[0])[1]
-        passed_over = f"; not xor: {refusals['xor']}" if "xor" in refusals else ""
-        return Choice(best.sampler, best.reason + passed_over)
+        if self.name != "auto" or best.sampler.name == "xor":
+            return Choice(best.sampler, best.reason)
+        why_not = refusals.get("xor", "its queries would be slow")
+        return Choice(best.sampler, f"{best.reason}; not xor: {why_not}")
 
     def cost(self, model: ChoiceModel, rng: Generator) -> float:
         return self.choose(model, rng).sampler.cost(model, rng)
@@ -85,7 +89,7 @@ def resolve(sampler: str | Sampler, xor: XorSampler | None = None) -> Sampler:
     if not isinstance(sampler, str):
         return sampler
     xor, exact, perfect = xor or XorSampler(), ExactSampler(), PerfectSampler()
-    oracle_first = Candidate(xor, float("inf"), "the MILP oracle reaches this game")
+    oracle_first = Candidate(xor, _ORACLE_SECONDS, "the MILP oracle reaches this game")
     # The oracle's own prediction needs a search, which a quick rival makes pointless.
     cheap = Candidate(exact, 0.002), Candidate(perfect, 0.3)
     named: list[Sampler] = [

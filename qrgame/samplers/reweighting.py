@@ -10,6 +10,7 @@ from qrgame.choice import Graph
 from qrgame.samplers.base import Estimate
 
 _CELLS_AT_ONCE = 1 << 22
+_LEAST_SEEN = 16
 
 
 class Nearby(NamedTuple):
@@ -26,28 +27,42 @@ class Reweighted:
     """A convex stand-in for log Z around an estimate, in the parameters at `columns`.
 
     Its gradient at no change is the estimate's own moments, which are often better than the
-    sample's; the sample supplies only the curvature.
+    sample's; the sample supplies only the curvature. Statistics that it has seen too seldom for
+    that are taken as independent of the rest.
     """
 
     def __init__(self, estimate: Estimate, columns: Ints) -> None:
         assert estimate.sets is not None and estimate.weights is not None
-        kept = estimate.weights > 0
-        self.weights = estimate.weights[kept]
-        self.statistics = statistics(estimate.model.graph, estimate.sets[kept], columns)
-        self._transposed = self.statistics.T
-        self._log_weights = np.log(self.weights)
-        self._concentration = self.weights @ self.weights
-        self._correction = estimate.moments[columns] - self._transposed @ self.weights
+        kept, rates = estimate.weights > 0, estimate.moments[columns].clip(0, 1)
+        weights, self._joint = estimate.weights[kept], np.arange(len(columns))
+        self._concentration = weights @ weights
+        if not estimate.peaked:
+            seen = np.minimum(rates, 1 - rates) / self._concentration
+            # Covariances are noise unless there are several sets for each statistic.
+            commonest = np.argsort(-seen, kind="stable")[: len(weights) // 8]
+            self._joint = np.sort(commonest[seen[commonest] >= _LEAST_SEEN])
+        self._alone = np.setdiff1d(np.arange(len(columns)), self._joint, assume_unique=True)
+        with np.errstate(divide="ignore"):
+            self._log_rates = np.log(rates[self._alone]), np.log1p(-rates[self._alone])
+        self._statistics = statistics(estimate.model.graph, estimate.sets[kept], columns[self._joint])
+        self._transposed = self._statistics.T
+        self._log_weights = np.log(weights)
+        self._correction = rates[self._joint] - self._transposed @ weights
 
     def __call__(self, change: Floats) -> Nearby:
-        logs = self._log_weights + self.statistics @ change
+        logs = self._log_weights + self._statistics @ change[self._joint]
         top = logs.max()
         weights = np.exp(logs - top)
         total = weights.sum()
         weights /= total
+        raised = self._log_rates[0] + change[self._alone]
+        alone = np.logaddexp(raised, self._log_rates[1])
+        moments = np.empty(len(change))
+        moments[self._joint] = self._transposed @ weights + self._correction
+        moments[self._alone] = np.exp(raised - alone)
         return Nearby(
-            float(top + np.log(total) + self._correction @ change),
-            self._transposed @ weights + self._correction,
+            float(top + np.log(total) + self._correction @ change[self._joint] + alone.sum()),
+            moments,
             float(self._concentration / (weights @ weights)),
         )
 

@@ -27,8 +27,8 @@ from qrgame.workers import run_all
 
 MAX_SITES = 2000
 REACH_SITES = 128
-REACH_SECONDS = 12.0
-"""The most that `auto` lets an estimate be predicted to take; a solve needs about ten."""
+REACH_SECONDS = 300.0
+"""The most that an estimate may be predicted to take, unless XOR is asked for by name."""
 
 
 class Recipe(NamedTuple):
@@ -102,6 +102,7 @@ class XorSampler:
             sets=np.concatenate([each.sets for each in outcomes]),
             weights=np.concatenate([each.weights for each in outcomes]) / recipe.pools,
             resolution=1 / (recipe.pools * max(recipe.mu, recipe.chains * KEPT)),
+            peaked=not recipe.chains and survey.log_lower - survey.floor > math.log(recipe.mu / 2),
             guarantee="bounded",
             delta=delta_of(recipe.mu),
             risk=risk,

@@ -20,6 +20,8 @@ LN2 = math.log(2)
 OFF_TIES = 0.0123456789
 """Shifts every threshold, so that round utilities do not sit on one."""
 SUMMIT_LEVELS = 32
+_FLAT_WIDTH = 2048
+"""A wider flood pays only in a peaked model, where it reaches many levels deeper."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +53,10 @@ def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
     starts = np.zeros((0, model.size), dtype=bool)
     if model.constraints.custom is None:
         starts = anneal(model, 4 * min(model.size, 64), 32, rng)
-    return _appraise(model, flood(model, starts, flood_width(model.size)))
+    known = flood(model, starts, min(flood_width(model.size), _FLAT_WIDTH))
+    if len(known) == _FLAT_WIDTH and _worse_half(known) < 0.02:
+        known = flood(model, known.sets, flood_width(model.size))
+    return _appraise(model, known)
 
 
 def prove_survey(oracle: Oracle, guess: Survey, census: Census | None = None) -> Survey:
@@ -104,9 +109,12 @@ def _appraise(model: ChoiceModel, known: Known) -> Survey:
     if not model.constraints:
         log_lower = max(known.log_weight, mean_field_bound(model, known.sets[0]))
         return Survey(known, _floor(known), log_lower, loose=False)
-    # If the worse half of what was found still weighs much, much more lies beyond it.
-    worse_half = np.exp(known.utilities[(len(known) + 1) // 2 :] - known.log_weight).sum()
-    return Survey(known, _floor(known), known.log_weight, loose=worse_half > 0.2)
+    return Survey(known, _floor(known), known.log_weight, loose=_worse_half(known) > 0.2)
+
+
+def _worse_half(known: Known) -> float:
+    """Its share of the weight. If that is large, much more lies beyond what was found."""
+    return float(np.exp(known.utilities[(len(known) + 1) // 2 :] - known.log_weight).sum())
 
 
 def _rows_of_zeros_hold(model: ChoiceModel) -> bool:
