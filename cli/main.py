@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from qrgame.cli.compare import compare
 from qrgame.cli.evaluate import evaluate, sample
 from qrgame.cli.example import example
 from qrgame.cli.generate import generate, solvers
@@ -29,5 +30,5 @@ def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
 
 
-for command in (solve, evaluate, sample, generate, solvers, learn, pilot, example):
+for command in (solve, evaluate, sample, generate, compare, solvers, learn, pilot, example):
     main.add_command(command)

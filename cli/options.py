@@ -122,12 +122,36 @@ def with_sampler(default: str = "auto") -> Callable[[Command], Command]:
     return decorate
 
 
-sgd_options = together(
-    click.option("-T", "--steps", "T", type=int, help="The paper's T: steps.  [default: 100]"),
-    click.option("-K", "--draws", "K", type=int, help="K: draws a step.  [default: 100]"),
-    click.option("-S", "--target-draws", "S", type=int, help="S: target draws.  [default: 100]"),
+_optimiser_options = together(
+    click.option(
+        "--tolerance", type=float, help="The share of the gap to leave open.  [default: 0.0005]"
+    ),
+    click.option("--paper", is_flag=True, help="Run the paper's Algorithm 1 or 2 as written."),
+    click.option("-T", "--T", "T", type=int, help="With --paper: steps.  [default: 100]"),
+    click.option("-K", "--K", "K", type=int, help="Draws for each step.  [default: 100]"),
+    click.option("-S", "--S", "S", type=int, help="Draws of the target.  [default: 100]"),
     click.option("--eta", type=float, help="The step size.  [default: 0.1]"),
+    click.option("--share-pools", is_flag=True, help="Let a step's XOR draws share pools."),
 )
+
+
+def with_optimiser(command: Command) -> Command:
+    """Add the optimisers' options, and give the command the one that they describe."""
+
+    @wraps(command)
+    def run(*, tolerance: float | None, paper: bool, share_pools: bool, **rest: Any) -> Any:
+        import qrgame
+
+        sgd = given(**{key: rest.pop(key) for key in ("T", "K", "S", "eta")})
+        if not paper and (sgd or share_pools):
+            raise InputError("-T, -K, -S, --eta and --share-pools go with --paper")
+        if paper and tolerance is not None:
+            raise InputError("--tolerance does not go with --paper, which always takes T steps")
+        if paper:
+            return command(optimiser=qrgame.PaperSgd(**sgd, share_pools=share_pools), **rest)
+        return command(optimiser=qrgame.Descent(**given(tolerance=tolerance)), **rest)
+
+    return _optimiser_options(run)
 
 
 def given(**values: Any) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,15 +12,13 @@ from qrgame.cli.options import (
     KIND,
     OUTPUT,
     check_outputs,
-    given,
     json_option,
-    sgd_options,
+    with_optimiser,
     with_sampler,
 )
 from qrgame.cli.planning import Wishes, plan_facts, solve_options, with_wishes
 from qrgame.cli.summary import print_solution
 from qrgame.cli.terminal import print_facts, print_json, progress_bar
-from qrgame.errors import InputError
 
 if TYPE_CHECKING:
     from qrgame.leader.optimiser import Optimiser
@@ -43,13 +41,8 @@ if TYPE_CHECKING:
 @click.option("--start", type=INPUT, help="Start from these rewards: a sheet, or --json output.")
 @click.option("--time-limit", type=float, metavar="SECONDS", help="Stop with the best so far.")
 @click.option("--checkpoint", type=OUTPUT, help="Save each round here; resume if it exists.")
-@click.option(
-    "--tolerance", type=float, help="The share of the gap to leave open.  [default: 0.0005]"
-)
-@click.option("--paper", is_flag=True, help="Run the paper's Algorithm 1 or 2 as written.")
-@sgd_options
-@click.option("--share-pools", is_flag=True, help="With --paper: let draws share XOR pools.")
 @with_sampler()
+@with_optimiser
 def solve(
     file: Path | None,
     kind: str,
@@ -61,14 +54,13 @@ def solve(
     checkpoint: Path | None,
     sampler: "Sampler",
     seed: int,
-    **tuning: Any,
+    optimiser: "Optimiser",
 ) -> None:
     """Find the best rewards. With no GAME file, solve a simulated example."""
     import qrgame
     from qrgame.cli.evaluate import read_rewards
 
     check_outputs([trace, checkpoint, wishes.sheet, wishes.report], [file, start, *wishes.inputs])
-    optimiser = _optimiser(**tuning)
     example = "county" if kind == "dm" else "patrol"
     game = qrgame.load_game(file) if file else qrgame.example_game(example)
     game, interrupted = wishes.applied(game, kind, sampler, seed), False
@@ -99,18 +91,6 @@ def solve(
         solution.write_trace(trace)
     if interrupted:
         raise SystemExit(130)
-
-
-def _optimiser(paper: bool, tolerance: float | None, share_pools: bool, **sgd: Any) -> "Optimiser":
-    import qrgame
-
-    if not paper and (given(**sgd) or share_pools):
-        raise InputError("-T, -K, -S, --eta and --share-pools go with --paper")
-    if paper and tolerance is not None:
-        raise InputError("--tolerance does not go with --paper, which always takes T steps")
-    if paper:
-        return qrgame.PaperSgd(**given(**sgd), share_pools=share_pools)
-    return qrgame.Descent(**given(tolerance=tolerance))
 
 
 def _progress(update: Callable[[float, str], None], steps: int | None) -> Callable[["Step"], None]:

@@ -21,6 +21,7 @@ def build(cell: Cell) -> tuple[Any, list[Any]]:
     model.x = pyo.Var(range(size), domain=pyo.Binary)
     model.extra = pyo.Var(range(cell.bits - size), domain=pyo.Binary)
     bits = [*model.x.values(), *model.extra.values()]
+    model.zero = pyo.Var(bounds=(0, 0))  # solvers refuse a row or an objective with no terms
     model.rows = pyo.ConstraintList()
     # A variable in no row would come back without a value.
     model.rows.add(_sum(np.ones(len(bits)), bits) >= 0)
@@ -47,10 +48,10 @@ def _sum(weights: NDArray[Any], variables: Iterable[Any]) -> Any:
 def _add_constraints(model: Any, cell: Cell) -> None:
     """lower <= weights . x <= upper, each row scaled to 1 as solvers' tolerances assume."""
     for weights, lower, upper in zip(cell.weights, cell.lower, cell.upper, strict=True):
-        scale = np.abs(weights).max()
-        if scale:
-            ends = [float(end / scale) if np.isfinite(end) else None for end in (lower, upper)]
-            model.rows.add((ends[0], _sum(weights / scale, model.x.values()), ends[1]))
+        scale = np.abs(weights).max() or 1.0
+        ends = [float(end / scale) if np.isfinite(end) else None for end in (lower, upper)]
+        used = _sum(np.r_[weights / scale, 1], [*model.x.values(), model.zero])
+        model.rows.add((ends[0], used, ends[1]))
     if cell.custom is not None:
         model.custom = pyo.Block()
         model.custom.x = pyo.Reference(model.x)
@@ -79,8 +80,6 @@ def _add_utility(model: Any, cell: Cell) -> Any:
             model.rows.add(_sum(np.r_[shares, -1], [*visits, y]) >= 0)
         else:
             model.rows.add(_sum(np.r_[shares, 1, -1], [*visits, x[site], y]) <= 1)
-    # With no terms at all, the row and the objective would be constants, which solvers refuse.
-    model.zero = pyo.Var(bounds=(0, 0))
     return _sum(np.r_[cell.linear, totals, 1], [*x, *model.y.values(), model.zero])
 
 

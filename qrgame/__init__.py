@@ -6,6 +6,7 @@ from typing import Any
 # Names load on first use, so that the command line starts without NumPy, Numba or Pyomo.
 _HOMES = {
     "choice": "ChoiceModel Constraints",
+    "comparison": "Comparison compare",
     "errors": "InputError NoAllowedSet OutOfReach QrgameError SolverError",
     "evaluation": "Evaluation Sample evaluate sample",
     "formats.game_file": "example_game load_game save_game",
@@ -25,10 +26,10 @@ _HOMES = {
     "records": "Records",
     "samplers.choose": "resolve",
     "samplers.exact": "ExactSampler",
-    "samplers.gibbs": "GibbsSampler",
+    "samplers.markov.gibbs": "GibbsSampler",
     "samplers.paws": "PawsSampler",
-    "samplers.perfect": "PerfectSampler",
-    "samplers.propagation": "BpSampler CbpSampler",
+    "samplers.markov.perfect": "PerfectSampler",
+    "samplers.beliefs.propagation": "BpSampler CbpSampler",
     "samplers.xor": "XorSampler",
     "samplers.xor.oracle": "Solver",
     "workers": "LocalWorkers",

@@ -17,7 +17,7 @@ Keys = dict[str, Any]
 
 
 def generate(family: str = "benchmark", sites: int | None = None, seed: int = 0) -> Game:
-    """A simulated game of the family "benchmark", "avicaching", "county", "patrol" or "trips"."""
+    """A simulated game: benchmark, avicaching, county, patrol, trips or rival-tours."""
     if family not in _FAMILIES:
         raise InputError(f"family: no {family!r}; use {', '.join(_FAMILIES)}")
     make, usual, most = _FAMILIES[family]
@@ -106,6 +106,30 @@ def _patrol(names: list[str], rng: Generator) -> Keys:
     }
 
 
+def _rival_tours(names: list[str], rng: Generator) -> Keys:
+    """Followers take one whole tour of three, nearly always the first; the target takes any.
+
+    No short chain of flips leads from one tour to another, which is what defeats local methods.
+    """
+    size = len(names)
+    tours = rng.permutation(size) % 3
+    together = np.where(tours[:, None] == tours, 2.0, -2.0) + rng.normal(0, 0.06, (size, size))
+    interaction = np.triu(together, 1).round(4)
+    within = (interaction * (tours[:, None] == tours)).sum(axis=1)
+    lengths = np.bincount(tours)[tours]
+    even = (32 - np.bincount(tours, within)[tours]) / lengths
+    even += (wobble := rng.normal(0, 0.2, size)) - np.bincount(tours, wobble)[tours] / lengths
+    return {
+        "follower": {
+            "utility": (even - 6 * tours / lengths).round(4),
+            "interaction": interaction,
+            "reward_weight": 0.1,
+        },
+        "target": {"utility": even.round(4), "interaction": interaction},
+        "rewards": {"lower": 0, "upper": 15},
+    }
+
+
 def _named_pairs(names: list[str], rng: Generator, per_site: float, spread: float) -> list[Any]:
     ends: Ints = np.sort(rng.integers(len(names), size=(round(per_site * len(names)), 2)), axis=1)
     ends = np.unique(ends[ends[:, 0] < ends[:, 1]], axis=0)
@@ -119,4 +143,5 @@ _FAMILIES: dict[str, tuple[Callable[[list[str], Generator], Keys], int, int]] = 
     "county": (_county, 30, MAX_SITES),
     "patrol": (_patrol, 24, MAX_SITES),
     "trips": (_trips, 40, 1000),
+    "rival-tours": (_rival_tours, 30, 300),
 }

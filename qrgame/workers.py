@@ -26,7 +26,10 @@ _WORTH_STARTING_SECONDS = 3.0
 
 
 def run_all(
-    executor: Executor | None, function: Callable[..., Result], jobs: Sequence[tuple[Any, ...]], seconds: float
+    executor: Executor | None,
+    function: Callable[..., Result],
+    jobs: Sequence[tuple[Any, ...]],
+    seconds: float,
 ) -> list[Result]:
     """function(*job) for each job, in order and within the caller's time limit.
 
@@ -114,7 +117,9 @@ def dask_executor(address: str) -> Iterator[Executor]:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("a Dask cluster needs the extra: pip install 'qrgame[dask]'") from None
+        raise InputError(
+            "a Dask cluster needs distributed, which is qrgame's `dask` extra"
+        ) from None
     try:
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from qrgame.choice import ChoiceModel, Constraints, Graph
 from qrgame.deadline import time_limit
 from qrgame.errors import OutOfTime
-from qrgame.samplers.chains import anneal, sweep
+from qrgame.samplers.markov.chains import anneal, sweep
 from tests.frequencies import FALSE_ALARM, assert_moments, frequency_p_value
 from tests.truth import BruteForce, random_model
 

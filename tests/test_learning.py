@@ -242,7 +242,7 @@ def test_the_command_refuses_bad_outputs_before_it_fits(run, tmp_path, monkeypat
     assert "already uses" in run("-o", "visits.csv").stderr
     assert "must end in" in run("--figure", "fit.txt").stderr
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
-    assert "qrgame[plot]" in run("--figure", "fit.png").stderr
+    assert "`plot` extra" in run("--figure", "fit.png").stderr
     assert not (tmp_path / "game.json").exists()
 
 

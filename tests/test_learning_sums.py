@@ -11,7 +11,7 @@ from qrgame.learning.likelihood import Likelihood
 from qrgame.learning.priors import SitePrior, all_pairs, pairs_with_evidence
 from qrgame.records import Records
 from qrgame.samplers.exact import ExactSampler
-from qrgame.samplers.perfect import PerfectSampler
+from qrgame.samplers.markov.perfect import PerfectSampler
 from qrgame.samplers.shifted import Family, Independent, Sampled, Tabled, similar
 from tests.truth import BruteForce, random_model
 

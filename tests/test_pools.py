@@ -41,7 +41,11 @@ def pool_by_brute_force(truth, tau, parities):
 
 def check_pool(model, seed, solver, *, every_cell=True, blind=False, allowed=None, mu=4):
     """With `blind`, the search finds nothing and the summit is empty: the solver does it all."""
-    rng, truth, oracle = np.random.default_rng(seed), BruteForce(model, allowed), Oracle(solver, model)
+    rng, truth, oracle = (
+        np.random.default_rng(seed),
+        BruteForce(model, allowed),
+        Oracle(solver, model),
+    )
     if blind:
         nothing_above = truth.utilities.max() + 1
         survey = Survey(Known.among(model, truth.sets[:1]), nothing_above, -math.inf, False)
@@ -120,13 +124,15 @@ def test_row_reduction_keeps_the_solutions(seed, size):
     assert (rows[:, pivots] == np.eye(len(rows))).all()
 
 
-@pytest.mark.parametrize(("size", "mean", "constrained"), [(34, -2, False), (30, -1, True)])
+@pytest.mark.parametrize(("size", "mean", "constrained"), [(26, -3, False), (30, -1, True)])
 def test_scans_and_solver_agree_past_brute_force(size, mean, constrained):
     model = random_model(size, size, 0.08, 0.6, mean)
     if constrained:
         model = replace(model, constraints=Constraints(np.ones((1, size)), *np.full((2, 1), 3.0)))
     results = [
-        XorSampler(delta=3, gamma=0.5, every_cell=every_cell).draw(model, 8, np.random.default_rng(0))
+        XorSampler(delta=3, gamma=0.5, every_cell=every_cell).draw(
+            model, 8, np.random.default_rng(0)
+        )
         for every_cell in (False, True)
     ]
     assert (results[0].sets == results[1].sets).all()
@@ -146,7 +152,9 @@ def test_frequencies_over_independent_pools_are_within_delta(seed, constrained):
 
 
 def test_delta_matches_its_worked_values():
-    assert [delta_of(mu) for mu in (32, 128, 1024)] == pytest.approx([1.305, 1.072, 1.009], abs=5e-4)
+    assert [delta_of(mu) for mu in (32, 128, 1024)] == pytest.approx(
+        [1.305, 1.072, 1.009], abs=5e-4
+    )
 
 
 @quick

@@ -25,12 +25,11 @@ def name(request):
 
 def hard_query(solver):
     """Feasible by construction, but far too hard to solve in a moment."""
-    model = ChoiceModel.from_terms(np.zeros(100))
-    rows, _ = Parities(100, np.random.default_rng(0)).reduced(70, np.arange(100))
-    point = np.zeros(100, dtype=bool)
-    point[np.random.default_rng(1).choice(100, 9, replace=False)] = True
+    rng = np.random.default_rng(0)
+    rows, _ = Parities(300, rng).reduced(150, np.arange(300))
+    point = rng.permutation(300) < 30
     rows[:, -1] = (rows[:, :-1] & point).sum(axis=1) % 2
-    return Oracle(solver, model.with_parameters(-np.ones(100))).open(-9.5, rows)
+    return Oracle(solver, ChoiceModel.from_terms(-np.ones(300))).open(-30.5, rows)
 
 
 def test_pools_match_brute_force(name):

@@ -128,8 +128,8 @@ class Measurement:
     def gap_bound(self) -> float | None:
         """By convexity, loss <= gradient . (r - r*), whatever the allowed r* may be.
 
-        A sampled gradient adds an approximate 95% margin: the spread of its replicates in the
-        worst direction, and room for sets too rare to have been seen.
+        A sampled gradient adds an approximate 95% margin: how far the spread of its replicates
+        could raise the bound, and room for sets too rare to have been seen.
         """
         limits = self.game.rewards.limits
         bound = limits.gain(self.rewards, self.gradient)
@@ -145,9 +145,12 @@ class Measurement:
                 continue
             if estimate.guarantee == "heuristic" or len(rows) < 2:
                 return None
-            worst = [max(limits.gain(self.rewards, side * row) for side in (1, -1)) for row in rows]
-            degrees = len(rows) - 1
-            variance += stdtrit(degrees, 0.95) ** 2 * np.mean(np.square(worst)) / degrees
+            shifts = rows * stdtrit(len(rows) - 1, 0.95) / np.sqrt(len(rows) - 1)
+            worst = [
+                max(limits.gain(self.rewards, self.gradient + side * shift) for side in (1, -1))
+                for shift in shifts
+            ]
+            variance += np.mean(np.square(np.array(worst) - bound))
         return float(bound + np.sqrt(variance) + self._unseen())
 
     def _unseen(self) -> float:

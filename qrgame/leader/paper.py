@@ -47,6 +47,8 @@ class PaperSgd:
     eta: float = 0.1
     share_pools: bool = False
     """Let a step's XOR draws share pools. It is far quicker, but outside the theorems."""
+    check_theorem: bool = True
+    """Report the theorem's bound. It takes a second solve, to find the optimum."""
 
     def __post_init__(self) -> None:
         if min(self.T, self.K, self.S) < 1 or not 0 < self.eta < math.inf:

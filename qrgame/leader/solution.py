@@ -48,6 +48,8 @@ class Solution(Result):
     rates_after: Floats | None = None
     rates_wanted: Floats | None = None
     theorem: Theorem | None = None
+    last_rewards: Floats = field(repr=False)
+    """The last iterate, which the answer may average with others."""
     trace: tuple[Step, ...] = field(default=(), repr=False)
 
     def to_dict(self) -> dict[str, Any]:

@@ -57,6 +57,7 @@ def solve(
 
     def solution(status: str, found: dict[str, Any]) -> Solution:
         answer = run.state.answer.reshape(game.rewards.shape)
+        found = found | {"last_rewards": run.state.rewards.reshape(answer.shape)}
         result = Solution(**run.ledger.summary(), status=status, rewards=answer, **found)
         anchor = result.initial_objective
         trace = (
@@ -81,7 +82,7 @@ def solve(
                 if callback is not None and callback(step) and state.status == "unfinished":
                     return unfinished()
             found = verdict(problem, sampler, beginning.effort, run.state)
-            if isinstance(optimiser, PaperSgd):
+            if isinstance(optimiser, PaperSgd) and optimiser.check_theorem:
                 found["theorem"] = _theorem(optimiser, problem, run, found["objective"])
             return solution(run.state.status, found)
     except OutOfTime:

@@ -45,7 +45,9 @@ def descend(
         else:
             break
         bend = float(move @ (there.gradient - here.gradient))
-        length = min(float(move @ (move / scale)) / bend, 100 * length) if bend > 0 else 100 * length
+        length = (
+            min(float(move @ (move / scale)) / bend, 100 * length) if bend > 0 else 100 * length
+        )
         rewards, here, length = rewards + move, there, min(length, 1e8)
         changes.append(here.change)
         if here.change <= best.local.change + 1e-12:

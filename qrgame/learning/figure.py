@@ -1,15 +1,13 @@
 """The paper's Figure 3: records and simulated sets in two principal components, by rewards."""
 
-from io import BytesIO
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
 from qrgame.arrays import Sets
-from qrgame.errors import InputError
-from qrgame.formats.files import write_whole
+from qrgame.formats.figures import blank_figure, write_figure
 from qrgame.learning.data import Data
 from qrgame.samplers.shifted import Sampled
 
@@ -37,17 +35,6 @@ def panels(data: Data, sample: Sampled, rng: Generator) -> tuple[Panel, ...]:
     return tuple(made)
 
 
-def blank_figure(path: str | Path) -> Any:
-    """Raises if no figure could be saved at `path`, so that callers can ask before they fit."""
-    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise InputError(f"{path}: a figure's name must end in .png, .svg or .pdf")
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise InputError("the figure needs matplotlib: pip install 'qrgame[plot]'") from None
-    return Figure(layout="constrained")
-
-
 def save_figure(shown: tuple[Panel, ...], path: str | Path) -> None:
     figure = blank_figure(path)
     observed = np.concatenate([panel.observed for panel in shown]).astype(float)
@@ -68,6 +55,4 @@ def save_figure(shown: tuple[Panel, ...], path: str | Path) -> None:
     figure.legend(*grid[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
     figure.supxlabel("first principal component")
     figure.supylabel("second principal component")
-    picture = BytesIO()
-    figure.savefig(picture, format=Path(path).suffix[1:].lower())
-    write_whole(path, picture.getvalue())
+    write_figure(figure, path)

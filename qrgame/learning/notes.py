@@ -39,6 +39,11 @@ def notes_on(
             "The records cannot rule out that rewards do nothing. Vary them more, or for longer, "
             "before relying on a plan.",
         ),
+        (
+            interval and frame.mean_rewards.mean() < 0,
+            "Past rewards were mostly costs, and the game describes a world without them. To plan "
+            "on top of them, give the rewards file to `solve --on-top-of`.",
+        ),
         (interval and interval[1] < 0, "Higher rewards went with fewer visits."),
         (
             not data.by_visitor,

@@ -1,4 +1,4 @@
-"""How samplers with no oracle come by sets that meet the constraints."""
+"""How samplers that do not hash come by sets that meet the constraints."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,9 @@ from numpy.random import Generator
 
 from qrgame.arrays import Sets
 from qrgame.choice import ChoiceModel, Constraints
-from qrgame.deadline import check_deadline, seconds_left
 from qrgame.errors import NoAllowedSet, OutOfReach
-from qrgame.samplers.chains import anneal
+from qrgame.samplers.markov.chains import anneal
+from qrgame.samplers.xor.oracle import Oracle, Solver
 
 Proposer = Callable[[int], Sets]
 """Gives so many independent draws that ignore the constraints."""
@@ -65,29 +65,16 @@ def allowed_starts(model: ChoiceModel, count: int, rng: Generator) -> Sets:
     if not model.constraints:
         return rng.integers(2, size=(count, model.size), dtype=bool)
     found = anneal(model, min(max(count, 32), 4096), 20, rng)
-    if not len(found):
-        found = _solve_for_set(model.constraints)
-    if not len(found):
-        raise OutOfReach("a short search found no set that meets the constraints; xor looks harder")
+    found = found if len(found) else _solve_for_set(model.constraints)
     return np.resize(found, (count, model.size))
 
 
 def _solve_for_set(rows: Constraints) -> Sets:
-    """One allowed set, or none if a short search is undecided. NoAllowedSet if there is none."""
-    from scipy.optimize import milp
-
+    """Some allowed set, from the oracle, or NoAllowedSet."""
     size = rows.weights.shape[1]
-    # HiGHS's presolve has called feasible problems infeasible.
-    options = {"presolve": False, "node_limit": 2000, "time_limit": max(seconds_left(), 0)}
-    result = milp(
-        np.zeros(size),
-        integrality=np.ones(size),
-        bounds=(0, 1),
-        constraints=(rows.weights, *rows.bounds),
-        options=options,
-    )
-    check_deadline()
-    if result.status == 2:
-        raise NoAllowedSet
-    sets = np.zeros((0, size), bool) if result.x is None else result.x[None] > 0.5
-    return sets[rows.allow(sets)]
+    oracle = Oracle(Solver(), ChoiceModel.from_terms(np.zeros(size), constraints=rows))
+    enquiry = oracle.open(oracle.lowest)
+    while len(found := enquiry.ask()):
+        if len(found := found[rows.allow(found)]):
+            return found
+    raise NoAllowedSet

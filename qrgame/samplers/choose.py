@@ -11,17 +11,15 @@ from numpy.random import Generator
 from qrgame.choice import ChoiceModel
 from qrgame.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate, Sampler
+from qrgame.samplers.beliefs.propagation import BpSampler, CbpSampler
 from qrgame.samplers.exact import ExactSampler
-from qrgame.samplers.gibbs import GibbsSampler
+from qrgame.samplers.markov.gibbs import GibbsSampler
+from qrgame.samplers.markov.perfect import PerfectSampler
 from qrgame.samplers.paws import PawsSampler
-from qrgame.samplers.perfect import PerfectSampler
-from qrgame.samplers.propagation import BpSampler, CbpSampler
 from qrgame.samplers.xor import XorSampler
 
 _ORACLE_SECONDS = 12.0
 """A solve needs about ten estimates, so past this `auto` looks for something quicker."""
-_EXACT_STEPS = 3
-"""An exact estimate serves one gradient step and a sampled one many, so it counts for more."""
 
 
 class Choice(NamedTuple):
@@ -33,6 +31,7 @@ class Candidate(NamedTuple):
     sampler: Sampler
     good_enough: float
     """At this many predicted seconds or fewer, it is taken without asking the rest."""
+    weight: float = 1.0
     reason: str = "the cheapest sampler with a guarantee"
 
 
@@ -49,9 +48,7 @@ class Chooser:
             except OutOfReach as refusal:
                 refusals[candidate.sampler.name] = str(refusal)
                 continue
-            costs.append(
-                (cost * (_EXACT_STEPS if candidate.sampler.name == "exact" else 1), candidate)
-            )
+            costs.append((cost * candidate.weight, candidate))
             if cost <= candidate.good_enough:
                 costs = costs[-1:]
                 break
@@ -89,12 +86,13 @@ def resolve(sampler: str | Sampler, xor: XorSampler | None = None) -> Sampler:
     if not isinstance(sampler, str):
         return sampler
     xor, exact, perfect = xor or XorSampler(), ExactSampler(), PerfectSampler()
-    oracle_first = Candidate(xor, _ORACLE_SECONDS, "the MILP oracle reaches this game")
+    oracle_first = Candidate(xor, _ORACLE_SECONDS, 1, "the MILP oracle reaches this game")
     # The oracle's own prediction needs a search, which a quick rival makes pointless.
-    cheap = Candidate(exact, 0.002), Candidate(perfect, 0.3)
+    # An exact estimate serves one step where a sample serves many, and Pyomo is slow to load.
+    cheap = Candidate(exact, 0.01, weight=3), Candidate(perfect, 0.3)
     named: list[Sampler] = [
-        Chooser("auto", (oracle_first, Candidate(exact, 0.05), cheap[1])),
-        Chooser("fastest", (*cheap, Candidate(xor, 0.0))),
+        Chooser("auto", (oracle_first, Candidate(exact, 0.05, weight=3), cheap[1])),
+        Chooser("fastest", (*cheap, Candidate(xor, 0.0, weight=6))),
         xor,
         exact,
         perfect,

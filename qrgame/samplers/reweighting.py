@@ -44,7 +44,9 @@ class Reweighted:
         self._alone = np.setdiff1d(np.arange(len(columns)), self._joint, assume_unique=True)
         with np.errstate(divide="ignore"):
             self._log_rates = np.log(rates[self._alone]), np.log1p(-rates[self._alone])
-        self._statistics = statistics(estimate.model.graph, estimate.sets[kept], columns[self._joint])
+        self._statistics = statistics(
+            estimate.model.graph, estimate.sets[kept], columns[self._joint]
+        )
         self._transposed = self._statistics.T
         self._log_weights = np.log(weights)
         self._correction = rates[self._joint] - self._transposed @ weights

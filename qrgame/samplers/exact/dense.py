@@ -32,6 +32,7 @@ LARGEST_PRODUCT = 31
 """Larger ones gain no speed, and would keep a time limit waiting."""
 SMALLEST_PRODUCT = 9
 BRANCHING_PAYS_FROM = 25
+PROBED_BRANCHES = 4096
 RETREAT = 3
 """How many more sites to fix after a product proves unsafe."""
 LEAST_LOG_PARTITION = 0.1
@@ -112,8 +113,19 @@ class Dense:
             raise OutOfReach(f"matrix products on {size} sites need more memory than that")
 
     def seconds(self, model: ChoiceModel) -> float:
+        """From how many branches outlive a few quick splits: in a peaked game, hardly any."""
+        if model.size < BRANCHING_PAYS_FROM:
+            return self.most_seconds(model.size)
+        brancher = Brancher(model.linear, model.coupling_matrix(), self.nonempty)
+        branches = brancher.root()
+        while len(branches.fields) and 0 < len(branches.codes) < PROBED_BRANCHES:
+            branches = brancher.split(branches)
+        free, count = branches.fields.shape
+        return 1e-3 + count * 2.0 ** (free - model.size) * self.most_seconds(model.size)
+
+    def most_seconds(self, size: int) -> float:
         """As if no branch could be skipped."""
-        return 2.0 ** (model.size - self.largest) * product_seconds(self.largest)
+        return 2.0 ** (size - self.largest) * product_seconds(self.largest)
 
     def totals(self, model: ChoiceModel) -> tuple[float, Floats]:
         places, parts = self._partition(model)

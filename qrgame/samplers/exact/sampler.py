@@ -126,7 +126,7 @@ class ExactSampler:
                     f"outgrow {self._allowance}, and {refusal}"
                 ) from None
         else:
-            spare = dense.seconds(model) - PLANNING_SECONDS
+            spare = dense.most_seconds(model.size) - PLANNING_SECONDS
             most_entries = min(most_entries, int(spare / SECONDS_AN_ENTRY))
             order = best_order(graph, most_entries)
             if order.entries > most_entries:

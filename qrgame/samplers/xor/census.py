@@ -27,7 +27,9 @@ class Census:
     def take(cls, oracle: Oracle) -> "Census":
         model = oracle.model
         # With no utility there are no products, and the MILP is as small as it can be.
-        bare = Oracle(oracle.solver, ChoiceModel.from_terms(np.zeros(model.size), (), (), model.constraints))
+        bare = Oracle(
+            oracle.solver, ChoiceModel.from_terms(np.zeros(model.size), (), (), model.constraints)
+        )
         finder, checker = bare.open(bare.lowest), bare.open(bare.lowest)
         known = waiting = Known.among(model)
         tried: set[bytes] = set()

@@ -8,7 +8,7 @@ from numpy.random import Generator
 
 from qrgame.arrays import Floats, Sets
 from qrgame.errors import OutOfReach
-from qrgame.samplers.chains import sweep
+from qrgame.samplers.markov.chains import sweep
 from qrgame.samplers.xor.oracle import Oracle, Solver
 from qrgame.samplers.xor.parities import Parities
 from qrgame.samplers.xor.pool import Listing, Overflow
@@ -29,7 +29,9 @@ class Harvest(NamedTuple):
     found: Sets
 
 
-def harvest(solver: Solver, route: Route, seeds: list[int], chains: int, draws: int) -> list[Harvest]:
+def harvest(
+    solver: Solver, route: Route, seeds: list[int], chains: int, draws: int
+) -> list[Harvest]:
     """A pool for each seed: as `draws` of its members, or swept by `chains`, or else bare."""
     return [_one(solver, route, np.random.default_rng(seed), chains, draws) for seed in seeds]
 

@@ -43,9 +43,9 @@ class Budget:
         if groups == 1:
             nodes = _count(np.sort(self.costs)[::-1][:free], limits, 1)
         else:
-            nodes = _count(self.costs, limits, free / len(self.costs)) * groups / 2
+            nodes = _count(self.costs, limits, free / len(self.costs)) * groups / 4
         survivors = _count(self.costs, limits, 1) / 2.0 ** min(level, 64)
-        return groups * (3e-4 + 2e-7 * level**2) + 1e-8 * nodes + 3e-7 * survivors
+        return groups * (3e-4 + 2e-7 * level**2) + 2.5e-9 * nodes + 3e-7 * survivors
 
 
 def _count(costs: Floats, limits: Floats, share: float) -> Floats:

@@ -39,6 +39,8 @@ class Route:
     survey: Survey
     tau: float
     every_cell: bool = False
+    top_to_solver: bool = True
+    """Whether the first band with parities goes to the solver, even if a scan could take it."""
     _scans: dict[int, Band | None] = field(default_factory=dict)
 
     def levels(self, utilities: Floats) -> Ints:
@@ -59,12 +61,9 @@ class Route:
         return int(self.levels(self.survey.known.utilities[-1]))
 
     def band(self, level: int) -> Band:
-        """The band that starts at `level`. The first with parities is always the solver's."""
-        if level == self.first > 0 and self.model.size - level > SMALL_CELL_BITS:
-            scan = None
-        else:
-            scan = self._scan(level)
-        if scan is not None:
+        """The band that starts at `level`."""
+        top = level == self.first > 0 and self.model.size - level > SMALL_CELL_BITS
+        if not (top and self.top_to_solver) and (scan := self._scan(level)):
             return scan
         end = level + 1
         while end <= self.model.size and self._scan(end) is None:
@@ -73,8 +72,19 @@ class Route:
 
     def query_seconds(self, level: int) -> float:
         """A rough fit to HiGHS. Past the search's depth it has to find sets, not only prove."""
-        doublings = (self.model.size - 30) / 5 + max(min(level, 60) - self.searched, 0) / 2
-        return 0.03 * 2 ** min(max(doublings, -2), 100)
+        base = 0.03 * 2 ** min(max((self.model.size - 30) / 6, -2), 100)
+        unsearched = max(min(level, 60) - self.searched, 0)
+        return (base + 0.15 * (2 ** min(self._frustration / 7, 100) - 1)) * 2**unsearched
+
+    @cached_property
+    def _frustration(self) -> float:
+        """How many typical couplings the relaxation gains over the best set, at x = 1/2."""
+        model, sizes = self.model, np.abs(self.model.couplings)
+        relaxed = model.offset + (model.linear.sum() + np.maximum(model.couplings, 0).sum()) / 2
+        if not sizes.any() or not model.constraints.allow(np.full((1, model.size), 0.5))[0]:
+            return 0.0
+        typical = max(sizes @ sizes / sizes.sum(), 1)
+        return max(float(relaxed - self.survey.known.utilities[0]) / typical, 0.0)
 
     def seconds(self) -> float:
         level, total = self.first, 0.0

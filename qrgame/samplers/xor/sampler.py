@@ -13,7 +13,7 @@ from qrgame.arrays import Sets
 from qrgame.choice import ChoiceModel, Constraints
 from qrgame.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.chains import sweep
+from qrgame.samplers.markov.chains import sweep
 from qrgame.samplers.xor.bounds import PILOT_RISK, delta_of, least_mu, pilot_bound
 from qrgame.samplers.xor.census import Census
 from qrgame.samplers.xor.harvest import BURN_IN, KEPT, SWEEPS, Harvest, harvest
@@ -77,9 +77,7 @@ class XorSampler:
         route = Route(model, survey, tau)
         seconds = 0.05 + route.query_seconds(0) + recipe.pools * route.seconds()
         if seconds > REACH_SECONDS:
-            raise OutOfReach(
-                f"with {model.size} sites and so many likely sets, its queries would take too long"
-            )
+            raise OutOfReach(f"its queries on these {model.size} sites would take too long")
         return seconds
 
     def estimate(
@@ -151,7 +149,9 @@ class XorSampler:
         oracle = Oracle(self.solver, model)
         if model.constraints.custom is not None and model.constraints not in self._censuses:
             self._censuses[model.constraints] = Census.take(oracle)
-        survey = prove_survey(oracle, guess_survey(model, rng), self._censuses.get(model.constraints))
+        survey = prove_survey(
+            oracle, guess_survey(model, rng), self._censuses.get(model.constraints)
+        )
         self._remember(model, survey.known.sets)
         if not survey.loose:
             return oracle, survey, 0.0
@@ -180,7 +180,9 @@ class XorSampler:
         jobs = [(self.solver, route, batch.tolist(), recipe.chains, draws) for batch in batches]
         updates = recipe.chains * (BURN_IN + SWEEPS) * model.size * (4 if model.constraints else 1)
         seconds = recipe.pools * (route.seconds() + 1e-8 * updates)
-        outcomes = [each for done in run_all(self.executor, harvest, jobs, seconds) for each in done]
+        outcomes = [
+            each for done in run_all(self.executor, harvest, jobs, seconds) for each in done
+        ]
         oracle.solves += sum(each.solves for each in outcomes)
         self._remember(model, *(each.found for each in outcomes))
         return outcomes
@@ -193,4 +195,5 @@ class XorSampler:
         if model.constraints in self._censuses:
             known = Known.among(model, survey.known.sets, self._censuses[model.constraints].sets)
             survey = replace(survey, known=known)
-        return Route(model, survey, tau, self.every_cell)
+        # A query for each of thousands of pools would cost more than all the rest.
+        return Route(model, survey, tau, self.every_cell, top_to_solver=not self.pool_per_draw)

@@ -11,7 +11,7 @@ from numpy.random import Generator
 
 from qrgame.choice import ChoiceModel
 from qrgame.errors import NoAllowedSet
-from qrgame.samplers.chains import anneal
+from qrgame.samplers.markov.chains import anneal
 from qrgame.samplers.xor.census import Census
 from qrgame.samplers.xor.oracle import Oracle
 from qrgame.samplers.xor.search import Known, flood, flood_width, mean_field_bound
@@ -62,11 +62,7 @@ def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
 def prove_survey(oracle: Oracle, guess: Survey, census: Census | None = None) -> Survey:
     """Have the solver complete the summit. A `census` of allowed sets saves it queries."""
     model, width = oracle.model, flood_width(oracle.model.size)
-    if not _rows_of_zeros_hold(model):
-        raise NoAllowedSet
-    known = (
-        Known.among(model, census.sets) if census else guess.known
-    )
+    known = Known.among(model, census.sets) if census else guess.known
     if census and census.complete and len(known):
         return Survey(known, -math.inf, known.log_weight, loose=False)
     enquiry = oracle.open(_floor(known))
@@ -115,9 +111,3 @@ def _appraise(model: ChoiceModel, known: Known) -> Survey:
 def _worse_half(known: Known) -> float:
     """Its share of the weight. If that is large, much more lies beyond what was found."""
     return float(np.exp(known.utilities[(len(known) + 1) // 2 :] - known.log_weight).sum())
-
-
-def _rows_of_zeros_hold(model: ChoiceModel) -> bool:
-    """A constraint with no weights cannot be written as a row of the MILP."""
-    rows = model.constraints
-    return bool(np.all(rows.weights.any(axis=1) | ((rows.lower <= 0) & (rows.upper >= 0))))

@@ -11,9 +11,9 @@ from qrgame.choice import ChoiceModel, Constraints
 from qrgame.errors import OutOfReach
 from qrgame.samplers.allowed import allowed_share, by_rejection, refuse_custom
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.bridge import log_partition
+from qrgame.samplers.markov.bridge import log_partition
+from qrgame.samplers.markov.scanner import Scanner, new_keys
 from qrgame.samplers.replicates import REPLICATES, most_kept, replicate
-from qrgame.samplers.scanner import Scanner, new_keys
 
 _PILOT_RUNS = 16
 _PILOT_SECONDS = 0.15

@@ -12,7 +12,7 @@ from qrgame.arrays import Floats, Sets
 from qrgame.choice import ChoiceModel
 from qrgame.samplers.allowed import Proposer, allowed_share, by_rejection, refuse_custom
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.beliefs import Beliefs
+from qrgame.samplers.beliefs.messages import Beliefs
 from qrgame.samplers.replicates import replicate
 
 _MESSAGE_SECONDS = 1e-8

@@ -8,7 +8,7 @@ from numpy.random import Generator
 from qrgame.arrays import Floats, Ints, Sets, Words
 from qrgame.choice import ChoiceModel
 from qrgame.deadline import check_deadline
-from qrgame.samplers.scans import BLOCK, Codes, Terms, observe_chains, run_chains
+from qrgame.samplers.markov.scans import BLOCK, Codes, Terms, observe_chains, run_chains
 
 _SECONDS_AT_ONCE = 0.05
 

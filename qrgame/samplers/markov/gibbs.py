@@ -9,9 +9,9 @@ from qrgame.choice import ChoiceModel
 from qrgame.errors import InputError
 from qrgame.samplers.allowed import allowed_starts, refuse_custom
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.chains import sweep
+from qrgame.samplers.markov.chains import sweep
+from qrgame.samplers.markov.scanner import Scanner
 from qrgame.samplers.replicates import REPLICATES, replicate
-from qrgame.samplers.scanner import Scanner
 
 _CHAINS = 32
 """The most for each replicate. A larger effort lengthens them rather than pay for more burn-in."""

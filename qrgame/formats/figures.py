@@ -1,0 +1,25 @@
+"""Plots as files. matplotlib is an extra, loaded only here."""
+
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from qrgame.errors import InputError
+from qrgame.formats.files import write_whole
+
+
+def blank_figure(path: str | Path) -> Any:
+    """Raises if no figure could be saved at `path`, so that callers can ask before long work."""
+    if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise InputError(f"{path}: a figure's name must end in .png, .svg or .pdf")
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        raise InputError("a figure needs matplotlib, which is qrgame's `plot` extra") from None
+    return Figure(layout="constrained")
+
+
+def write_figure(figure: Any, path: str | Path) -> None:
+    picture = BytesIO()
+    figure.savefig(picture, format=Path(path).suffix[1:].lower())
+    write_whole(path, picture.getvalue())

@@ -1,0 +1,1 @@
+"""Loopy belief propagation, and the two baselines that draw from it."""

@@ -1,0 +1,1 @@
+"""Markov chains: Gibbs sweeps, and exact draws by coupling from the past."""
