@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import wraps
@@ -149,7 +150,9 @@ def with_optimiser(command: Command) -> Command:
             raise InputError("--tolerance does not go with --paper, which always takes T steps")
         if paper:
             return command(optimiser=qrgame.PaperSgd(**sgd, share_pools=share_pools), **rest)
-        return command(optimiser=qrgame.Descent(**given(tolerance=tolerance)), **rest)
+        if tolerance is None:
+            return command(optimiser=qrgame.Descent(), **rest)
+        return command(optimiser=qrgame.Descent(tolerance=tolerance, small_loss=math.inf), **rest)
 
     return _optimiser_options(run)
 

@@ -16,7 +16,7 @@ from qrgame.errors import InputError
 from qrgame.leader.measurement import Measurement
 from qrgame.leader.optimiser import State, gain_since, remember
 from qrgame.leader.problem import Problem
-from qrgame.leader.steps import Landing, descend
+from qrgame.leader.steps import Landing, descend, extrapolate
 from qrgame.leader.surrogate import Local, Surrogate
 from qrgame.samplers.base import Sampler
 
@@ -29,6 +29,8 @@ _MOST_AVERAGED = 3
 class Descent:
     tolerance: float = 5e-4
     """The share of the starting gap that may be left open."""
+    small_loss: float = 1e-3
+    """However large the gap, steps go on until the loss is this small, or lost in noise."""
     rounds: int = 100
     first_effort: int = 2048
     most_effort: int = 65536
@@ -67,8 +69,7 @@ class Descent:
         return now, state
 
     def _negligible(self, now: Measurement, gain: float) -> float:
-        """A loss worth no more steps. Steps are cheap, so large gaps get no more slack."""
-        return max(self.tolerance * min(gain, 2), 1e-7 if now.exact else 1e-4)
+        return max(min(self.tolerance * gain, self.small_loss), 1e-7 if now.exact else 1e-4)
 
     @staticmethod
     def _gap(now: Measurement, rewards: Floats, gradient: Floats) -> float:
@@ -97,6 +98,8 @@ class Descent:
         landing = descend(
             objective, now.rewards, now.gradient + unseen, scale, limits, enough, most
         )
+        if landing.worn_out:
+            landing = extrapolate(now.rewards, now.gradient, landing, limits, scale)
         end, slope = landing.rewards, landing.local.gradient
         slack = 2 * limits.gain(end, slope) + self._negligible(now, state.gain)
         memory["held_back"] = self._gap(now, end, slope) > 2 * slack

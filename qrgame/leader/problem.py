@@ -17,7 +17,7 @@ from qrgame.game import Game
 from qrgame.leader.measurement import Aim, Measurement, Reading
 from qrgame.ledger import Ledger
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.choose import choose
+from qrgame.samplers.choose import choose, exact_within
 from qrgame.seeds import stream
 
 KINDS = ("dm", "zero-sum")
@@ -89,7 +89,12 @@ class Problem:
 
     def _read(self, model: ChoiceModel, effort: int, *purpose: int) -> Reading:
         rng = stream(self.seed, self.branch, *purpose)
-        return read_model(self.sampler, model, effort, rng, self.ledger, normalise=self.normalise)
+        # Rewards cannot take a game out of `exact`'s reach, so that choice stands.
+        settled = (
+            purpose[0] == _FOLLOWER and purpose[1] > 0 and list(self.ledger.reasons) == ["exact"]
+        )
+        sampler = exact_within(self.sampler) if settled else self.sampler
+        return read_model(sampler, model, effort, rng, self.ledger, normalise=self.normalise)
 
     def _aim(self, effort: int) -> Aim:
         game, target = self.game, self.game.target

@@ -59,11 +59,7 @@ def solve(
         answer = run.state.answer.reshape(game.rewards.shape)
         found = found | {"last_rewards": run.state.rewards.reshape(answer.shape)}
         result = Solution(**run.ledger.summary(), status=status, rewards=answer, **found)
-        anchor = result.initial_objective
-        trace = (
-            replace(s, objective=None if anchor is None else anchor - s.gain) for s in run.trace
-        )
-        return replace(result, trace=tuple(trace))
+        return replace(result, trace=_with_objectives(game, run, result, optimiser))
 
     def unfinished() -> Solution:
         known = best is not None and np.array_equal(best.rewards, run.state.answer)
@@ -123,6 +119,26 @@ def _step(run: Run, now: Measurement, state: State, seconds: float) -> Step:
         gap=now.game.rewards.limits.gain(now.rewards, now.gradient),
         rewards=now.rewards.reshape(now.game.rewards.shape),
     )
+
+
+def _with_objectives(
+    game: Game, run: Run, result: Solution, optimiser: Optimiser
+) -> tuple[Step, ...]:
+    """Gains are estimated round by round and drift, so count back from the end where possible."""
+    origin = result.initial_objective
+    if (
+        result.objective is not None
+        and isinstance(optimiser, Descent)
+        and result.status != "unfinished"
+    ):
+        origin = result.objective + run.state.gain
+
+    def objective(step: Step) -> float | None:
+        if np.array_equal(step.rewards.ravel(), game.rewards.initial):
+            return result.initial_objective
+        return None if origin is None else origin - step.gain
+
+    return tuple(replace(step, objective=objective(step)) for step in run.trace)
 
 
 def _theorem(sgd: PaperSgd, problem: Problem, run: Run, objective: float | None) -> Theorem | None:

@@ -9,6 +9,7 @@ from qrgame.limits import Limits
 
 LEAST_EFFECTIVE = 0.15
 _MEMORY = 5
+_MOST_STRETCH = 3
 
 
 class Landing(NamedTuple):
@@ -55,3 +56,18 @@ def descend(
         if worn_out or not move.any():
             return best._replace(worn_out=worn_out)
     return best
+
+
+def extrapolate(
+    start: Floats, gradient: Floats, landing: Landing, limits: Limits, scale: Floats
+) -> Landing:
+    """Carry on along a move that wore out its sample, as far as the slopes at its ends suggest."""
+    move = landing.rewards - start
+    first, last = float(gradient @ move), float(landing.local.gradient @ move)
+    if last >= 0:
+        return landing
+    stretch = min(first / (first - last), _MOST_STRETCH) if last > first else _MOST_STRETCH
+    rewards = limits.project(start + stretch * move, scale)
+    slopes = gradient + stretch * (landing.local.gradient - gradient)
+    change = float((gradient + slopes) @ (rewards - start)) / 2
+    return Landing(rewards, Local(change, slopes, 0.0), True)

@@ -7,7 +7,7 @@ import numpy as np
 
 from qrgame.arrays import Floats, Sets
 from qrgame.deadline import check_deadline
-from qrgame.leader.measurement import Measurement, Reading
+from qrgame.leader.measurement import Measurement
 from qrgame.samplers.base import Estimate
 from qrgame.samplers.reweighting import Nearby, Reweighted
 
@@ -42,23 +42,19 @@ class Surrogate:
         theta = at.game.rewards.theta
         moved = at.game.rewards.theta_transposed @ (rewards - at.rewards)
         change, pull, effective = 0.0, np.zeros(len(moved)), np.inf
-        parts = zip(at.shares, at.weights, at.readings, self._reweighted, strict=True)
-        for share, weight, reading, reweighted in parts:
-            near = (
-                reweighted(weight * moved) if reweighted else self._again(reading, weight * moved)
-            )
+        for k, (share, weight) in enumerate(zip(at.shares, at.weights, strict=True)):
+            reweighted = self._reweighted[k]
+            near = reweighted(weight * moved) if reweighted else self._again(k, rewards)
             change += share * (near.log_partition_change - weight * (moved @ at.wanted))
             pull += share * weight * (near.moments - at.wanted)
             effective = min(effective, near.effective)
         return Local(float(change), theta @ pull, effective)
 
-    def _again(self, reading: Reading, change: Floats) -> Nearby:
-        before, columns = reading.estimate, self.measurement.game.rewarded
-        parameters = before.model.parameters.copy()
-        parameters[columns] += change
-        after = reading.sampler.estimate(before.model.with_parameters(parameters), 1, self._rng)
+    def _again(self, follower: int, rewards: Floats) -> Nearby:
+        game, (before, sampler) = self.measurement.game, self.measurement.readings[follower]
+        after = sampler.estimate(game.response(game.followers[follower], rewards), 1, self._rng)
         assert after.log_partition is not None and before.log_partition is not None
-        return Nearby(after.log_partition - before.log_partition, after.moments[columns], 1.0)
+        return Nearby(after.log_partition - before.log_partition, after.moments[game.rewarded], 1.0)
 
 
 def _with_landmarks(estimate: Estimate, landmarks: Sets | None) -> Estimate:

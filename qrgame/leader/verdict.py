@@ -18,7 +18,7 @@ _LEAST_EFFORT = 4096
 
 def verdict(problem: Problem, sampler: Sampler, first_effort: int, state: State) -> dict[str, Any]:
     """A Solution's figures, by `exact` or `perfect` where they reach and else by `sampler`."""
-    game, effort = problem.game, max(state.effort, _LEAST_EFFORT)
+    game, effort = problem.game, max(state.effort // 2, _LEAST_EFFORT)
     judge = Problem(game, problem.kind, referee(sampler), problem.seed, branch=1, normalise=True)
     # Where the run measured the same way, this finds its measurements and does not repeat them.
     own = problem if problem.sampler is sampler else replace(judge, sampler=sampler, branch=2)

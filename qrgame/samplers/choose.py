@@ -118,8 +118,14 @@ def settings(sampler: Sampler) -> list[str]:
     ]
 
 
-def referee(sampler: Sampler) -> Chooser:
-    """`exact`, with `sampler`'s plans, or else `perfect`: they score an answer without bias."""
+def exact_within(sampler: Sampler) -> Sampler:
+    """The `exact` that this sampler would use, which has its plans ready; or else a new one."""
     own = [each.sampler for each in sampler.candidates] if isinstance(sampler, Chooser) else []
-    exact = next((s for s in [*own, sampler] if isinstance(s, ExactSampler)), ExactSampler())
-    return Chooser("referee", (Candidate(exact, 1.5), Candidate(PerfectSampler(), 0.0)))
+    return next((s for s in [*own, sampler] if isinstance(s, ExactSampler)), ExactSampler())
+
+
+def referee(sampler: Sampler) -> Chooser:
+    """`exact` or else `perfect`: they score an answer without bias."""
+    return Chooser(
+        "referee", (Candidate(exact_within(sampler), 1.5), Candidate(PerfectSampler(), 0.0))
+    )

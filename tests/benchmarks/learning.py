@@ -1,14 +1,12 @@
-"""Measure `qrgame.learn`: python -m tests.benchmarks.learning STUDY... [--data FOLDER] [--seeds N]
+"""Speed and accuracy of `qrgame.learn`.
 
-FOLDER holds recreation/ (2012 Canadian Nature Survey, with Patrick Lloyd-Smith's travel costs, from
+--data holds recreation/ (2012 Canadian Nature Survey, with Patrick Lloyd-Smith's travel costs, from
 the R package rmdcev) and retail/ (Daqing Chen's Online Retail data). The other studies simulate.
 """
 
-import argparse
 import resource
 import time
 from itertools import pairwise
-from pathlib import Path
 
 import numpy as np
 
@@ -152,17 +150,3 @@ def large(options):
     fit = timed(simulated(0, 1200, 100_000, 5000, linked=True)[1])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     print(f"  weight {fit.reward_weight:.4f} in {np.round(fit.interval, 4)}, peak {peak:.0f} MB")
-
-
-if __name__ == "__main__":
-    studies = {
-        study.__name__: study
-        for study in (recreation, retail, interval, planning, hidden, many_schemes, large)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("studies", nargs="+", choices=studies)
-    parser.add_argument("--data", type=Path, default=Path())
-    parser.add_argument("--seeds", type=int, default=20)
-    arguments = parser.parse_args()
-    for name in arguments.studies:
-        studies[name](arguments)

@@ -32,7 +32,7 @@ LARGEST_PRODUCT = 31
 """Larger ones gain no speed, and would keep a time limit waiting."""
 SMALLEST_PRODUCT = 9
 BRANCHING_PAYS_FROM = 25
-PROBED_BRANCHES = 4096
+PROBED_BRANCHES = 16384
 RETREAT = 3
 """How many more sites to fix after a product proves unsafe."""
 LEAST_LOG_PARTITION = 0.1

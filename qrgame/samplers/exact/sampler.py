@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 from numpy.random import Generator
 
+from qrgame.arrays import Floats
 from qrgame.choice import ChoiceModel, Constraints
 from qrgame.errors import OutOfReach
 from qrgame.samplers.base import Draws, Estimate
@@ -58,6 +59,9 @@ class ExactSampler:
     """The most memory that a call may use for its tables, and for the draws that it returns."""
 
     _methods: _Recent[Method] = field(default_factory=lambda: _Recent(8), init=False, repr=False)
+    _totals: _Recent[tuple[float, Floats]] = field(
+        default_factory=lambda: _Recent(4), init=False, repr=False
+    )
     _rules: _Recent[Listing | bool] = field(
         default_factory=lambda: _Recent(2), init=False, repr=False
     )
@@ -72,7 +76,9 @@ class ExactSampler:
     def estimate(
         self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
     ) -> Estimate:
-        log_partition, moments = self._method(model).totals(model)
+        # An optimiser's round begins where its last step ended.
+        key = model.graph, model.constraints, model.parameters.tobytes()
+        log_partition, moments = self._totals.get(key, lambda: self._method(model).totals(model))
         return Estimate(
             guarantee="exact",
             delta=1.0,

@@ -32,8 +32,12 @@ def log_partition(
     def sample(position: float) -> Sets:
         return run(replace(way, parameters=start + position * way.parameters), _CHAINS, length)
 
+    def by_matrix(sets: Sets) -> Floats:
+        return np.vecdot(sets @ (way.coupling_matrix() / 2) + way.linear, sets)
+
     def slopes(sets: Sets) -> Floats:
-        return _by_chain(way.utility, sets)
+        dense = len(way.couplings) * sets.mean() > model.size**2 / 40
+        return _by_chain(by_matrix if dense else way.utility, sets)
 
     def climb(low: float, below: Floats, high: float, above: Floats) -> Floats:
         step, overlap = _bridge((high - low) * below, (high - low) * above)

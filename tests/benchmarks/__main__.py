@@ -1,0 +1,34 @@
+"""Run benchmarks: python -m tests.benchmarks [STUDY ...]
+
+With no STUDY, it runs the comparisons with peers, which need the `bench` extra. Games are simulated
+from --seed, which is fresh each time unless given. Both sides of a ratio are timed in the same run.
+"""
+
+import argparse
+import random
+from pathlib import Path
+
+from tests.benchmarks import commands, inference, learning, oracle, solving
+
+AGAINST_PEERS = [oracle.paws, oracle.tuning, inference.exact, inference.gibbs, solving.whole]
+OTHERS = [
+    *(oracle.reach, oracle.drift, commands.defaults, commands.workers, commands.scaling),
+    *(learning.recreation, learning.retail, learning.interval, learning.planning),
+    *(learning.hidden, learning.many_schemes, learning.large),
+]
+
+if __name__ == "__main__":
+    studies = {study.__name__: study for study in AGAINST_PEERS + OTHERS}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("studies", nargs="*", metavar="STUDY", help=", ".join(studies))
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000))
+    parser.add_argument("--seeds", type=int, default=20, help="repeats of the learning studies")
+    parser.add_argument(
+        "--data", type=Path, default=Path(), help="holds uai/, recreation/ and retail/"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.studies) - set(studies):
+        parser.error(f"no such study: {', '.join(unknown)}")
+    for study in [studies[name] for name in arguments.studies] or AGAINST_PEERS:
+        print(f"\n{study.__name__}, seed {arguments.seed}", flush=True)
+        study(arguments)
