@@ -108,7 +108,7 @@ class XorSampler:
         )
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
-        oracle, survey, risk = self._survey(model, rng)
+        oracle, survey, risk = self._survey(model, rng, count if self.pool_per_draw else 1)
         mu, pools, chains = self._recipe(model, survey, count)
         if self.pool_per_draw:
             mu, pools, chains = least_mu(self.delta, self.gamma), count, 0
@@ -143,14 +143,16 @@ class XorSampler:
         mu = max(least, mu / 4, effort / pools / (4 if normalise else 32))
         return Recipe(mu, pools, math.ceil(effort / pools / KEPT))
 
-    def _survey(self, model: ChoiceModel, rng: Generator) -> tuple[Oracle, Survey, float]:
+    def _survey(
+        self, model: ChoiceModel, rng: Generator, pools: int = 1
+    ) -> tuple[Oracle, Survey, float]:
         if model.size > MAX_SITES:
             raise OutOfReach(f"XOR-sampling takes at most {MAX_SITES} sites")
         oracle = Oracle(self.solver, model)
         if model.constraints.custom is not None and model.constraints not in self._censuses:
             self._censuses[model.constraints] = Census.take(oracle)
         survey = prove_survey(
-            oracle, guess_survey(model, rng), self._censuses.get(model.constraints)
+            oracle, guess_survey(model, rng), self._censuses.get(model.constraints), pools
         )
         self._remember(model, survey.known.sets)
         if not survey.loose:

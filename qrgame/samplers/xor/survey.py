@@ -59,41 +59,46 @@ def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
     return _appraise(model, known)
 
 
-def prove_survey(oracle: Oracle, guess: Survey, census: Census | None = None) -> Survey:
+def prove_survey(
+    oracle: Oracle, guess: Survey, census: Census | None = None, pools: int = 1
+) -> Survey:
     """Have the solver complete the summit. A `census` of allowed sets saves it queries."""
-    model, width = oracle.model, flood_width(oracle.model.size)
+    model, width, most = (
+        oracle.model,
+        flood_width(oracle.model.size),
+        _summit_size(oracle.model, pools),
+    )
     known = Known.among(model, census.sets) if census else guess.known
     if census and census.complete and len(known):
         return Survey(known, -math.inf, known.log_weight, loose=False)
-    enquiry = oracle.open(_floor(known))
+    enquiry = oracle.open(_floor(known, most))
     while True:
-        enquiry.raise_threshold(_floor(known))
-        enquiry.exclude(known.above(_floor(known)).sets)
+        floor = _floor(known, most)
+        enquiry.raise_threshold(floor)
+        enquiry.exclude(known.above(floor).sets)
         if not len(found := enquiry.ask()):
             break
         known = Known.among(model, known.sets, found, flood(model, found, width // 4).sets)
     if not len(known):
         raise NoAllowedSet
-    floor, proved = _floor(known), guess
-    summit = known.above(floor)
+    summit, proved = known.above(floor), guess
     if len(summit) > len(guess.known.above(floor)):  # the search had missed a mode
         proved = _appraise(model, flood(model, np.r_[guess.known.sets, summit.sets], width))
         known = Known.among(model, known.sets, proved.known.sets)
     # The summit is empty only when too many sets tie just below it.
-    tied = floor + math.log(_most_at_summit(known) / 2) if not len(summit) else -math.inf
+    tied = floor + math.log(most / 2) if not len(summit) else -math.inf
     return Survey(known, floor, max(proved.log_lower, tied), proved.loose)
 
 
-def _most_at_summit(known: Known) -> int:
-    """Each costs a row in one query, but a deeper summit saves larger models whole queries."""
-    return 32 if known.sets.shape[1] <= 44 else 160
+def _summit_size(model: ChoiceModel, pools: int = 1) -> int:
+    """Each set costs a row in one query, but a deeper summit leaves every pool less to do."""
+    return 160 if model.size > 44 or (model.size > 24 and pools > 16) else 32
 
 
-def _floor(known: Known) -> float:
+def _floor(known: Known, most: int) -> float:
     """The lowest line of a fixed grid that has few enough sets above it, and is not too low."""
     if not len(known):
         return -math.inf
-    most = _most_at_summit(known)
     lines = np.floor((known.utilities[: most + 1] - OFF_TIES) / LN2)
     line = max(lines[0] - SUMMIT_LEVELS, lines[-1] + 1 if len(known) > most else -math.inf)
     return float(line * LN2 + OFF_TIES)
@@ -102,10 +107,11 @@ def _floor(known: Known) -> float:
 def _appraise(model: ChoiceModel, known: Known) -> Survey:
     if not len(known):
         return Survey(known, -math.inf, -math.inf, loose=True)
+    floor = _floor(known, _summit_size(model))
     if not model.constraints:
         log_lower = max(known.log_weight, mean_field_bound(model, known.sets[0]))
-        return Survey(known, _floor(known), log_lower, loose=False)
-    return Survey(known, _floor(known), known.log_weight, loose=_worse_half(known) > 0.2)
+        return Survey(known, floor, log_lower, loose=False)
+    return Survey(known, floor, known.log_weight, loose=_worse_half(known) > 0.2)
 
 
 def _worse_half(known: Known) -> float:
