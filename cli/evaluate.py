@@ -104,6 +104,7 @@ def sample(
     import numpy as np
 
     import qrgame
+    from qrgame.formats.names import as_text
 
     game, sites = _read(file, wishes)
     posted = read_rewards(rewards, game, wishes.period)
@@ -114,7 +115,7 @@ def sample(
     if as_json:
         print_json({"samples": samples} | result.to_dict())
         return
-    csv.writer(sys.stdout, lineterminator="\n").writerows(samples)
+    csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in samples)
     for label, text in assurance(result).items():
         click.echo(f"{label}: {text}", err=True)
 

@@ -126,6 +126,13 @@ def test_the_bound_from_pools_alone_covers_the_loss(name, monkeypatch):
     assert sum(truth(run.rewards) - truth.optimum <= run.gap_bound for run in runs) >= 18
 
 
+def test_the_bound_stays_sharp_when_the_box_dwarfs_the_gap():
+    follower = county().to_dict()["follower"]
+    target = {"utility": np.add(follower["utility"], 0.1), "pairs": follower["pairs"]}
+    game = county(target=target, rewards={"lower": -500, "upper": 500, "initial": 0})
+    Truth(game, "dm").check(qrgame.solve(game), closed=0.9)
+
+
 def test_a_heuristic_with_no_referee_claims_no_bound():
     game = qrgame.generate("benchmark", 60)
     solution = qrgame.solve(game, "zero-sum", sampler="gibbs", optimiser=Descent(rounds=2))

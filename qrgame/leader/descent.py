@@ -62,20 +62,20 @@ class Descent:
         state = replace(state, gain=gain, memory=memory)
         if now.exact and self._gap(now, now.rewards, now.gradient) <= self._negligible(now, gain):
             return now, replace(state, answer=now.rewards, status="converged")
-        scale = _scale(now)
-        state = self._judge(now, state, self._step(now, state, scale), scale)
+        state = self._judge(now, state, self._step(now, state))
         if state.status == "unfinished" and state.turn >= self.rounds:
-            state = replace(state, status="out of rounds")
+            near = now.exact and self._gap(now, now.rewards, now.gradient) <= self.tolerance * gain
+            state = replace(state, status="converged" if near else "out of rounds")
         return now, state
 
     def _negligible(self, now: Measurement, gain: float) -> float:
-        return max(min(self.tolerance * gain, self.small_loss), 1e-7 if now.exact else 1e-4)
+        return max(min(self.tolerance * gain, self.small_loss), 1e-7 if now.exact else 2e-5)
 
     @staticmethod
     def _gap(now: Measurement, rewards: Floats, gradient: Floats) -> float:
         return now.game.rewards.limits.gain(rewards, gradient)
 
-    def _step(self, now: Measurement, state: State, scale: Floats) -> Landing:
+    def _step(self, now: Measurement, state: State) -> Landing:
         rewards, memory = now.game.rewards, state.memory
         surrogate = Surrogate(now, memory.get("landmarks"))
         # No set is impossible, so in the zero-sum game every reward is earned now and then.
@@ -96,10 +96,10 @@ class Descent:
         limits = rewards.limits if now.exact else trusted
         most = _EXACT_STEPS if recomputed else _REWEIGHTED_STEPS
         landing = descend(
-            objective, now.rewards, now.gradient + unseen, scale, limits, enough, most
+            objective, now.rewards, now.gradient + unseen, now.scale, limits, enough, most
         )
         if landing.worn_out:
-            landing = extrapolate(now.rewards, now.gradient, landing, limits, scale)
+            landing = extrapolate(now.rewards, now.gradient, landing, limits, now.scale)
         end, slope = landing.rewards, landing.local.gradient
         slack = 2 * limits.gain(end, slope) + self._negligible(now, state.gain)
         memory["held_back"] = self._gap(now, end, slope) > 2 * slack
@@ -108,7 +108,7 @@ class Descent:
         memory["landmarks"] = _landmarks(now, memory)
         return landing
 
-    def _judge(self, now: Measurement, state: State, landing: Landing, scale: Floats) -> State:
+    def _judge(self, now: Measurement, state: State, landing: Landing) -> State:
         """Decide from a round's steps whether to stop, go on, or go on with a larger sample."""
         memory, predicted = state.memory, -landing.local.change
         onward = replace(state, rewards=landing.rewards, turn=state.turn + 1)
@@ -120,8 +120,8 @@ class Descent:
         variance = sum(
             np.square(rows).mean(axis=0) / max(len(rows) - 1, 1) for rows in now.deviations
         )
-        noise = memory["noise"] = float((variance * scale)[free].sum() / 2)
-        allowed = max(self.tolerance * (state.gain + predicted), 2e-4)
+        noise = memory["noise"] = float((variance * now.scale)[free].sum() / 2)
+        allowed = max(self.tolerance * (state.gain + predicted), 2e-5)
         negligible = self._negligible(now, state.gain + predicted)
         cut_short = landing.worn_out or memory["held_back"]
         if not cut_short and predicted <= negligible and noise <= allowed:
@@ -149,16 +149,6 @@ class Descent:
 def _utility_per_point(now: Measurement) -> Floats:
     """The most that one point of each reward adds to a set's utility."""
     return np.maximum(np.abs(now.weights).max() * now.game.rewards.reach, 1e-100)
-
-
-def _scale(now: Measurement) -> Floats:
-    """One over each reward's curvature on the way from the follower's rates to the target's."""
-    here, there = now.moments, now.wanted
-    curvature = (
-        np.abs(here * (1 - here) + there * (1 - there)) / 2 + np.abs(here - there) / 2 + 1e-4
-    )
-    by_statistic = now.shares * now.weights**2 @ curvature
-    return 1 / np.maximum(now.game.rewards.theta.power(2) @ by_statistic, 1e-100)
 
 
 def _next_radius(memory: dict[str, Any], achieved: float) -> float:

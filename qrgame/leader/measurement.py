@@ -80,6 +80,14 @@ class Measurement:
         return self.game.rewards.theta @ (self.shares * self.weights @ (self.moments - self.wanted))
 
     @cached_property
+    def scale(self) -> Floats:
+        """One over each reward's curvature on the way from the follower's rates to the target's."""
+        here, there = self.moments, self.wanted
+        curvature = (np.abs(here * (1 - here) + there * (1 - there)) + np.abs(here - there)) / 2
+        by_statistic = self.shares * self.weights**2 @ (curvature + 1e-4)
+        return 1 / np.maximum(self.game.rewards.theta.power(2) @ by_statistic, 1e-100)
+
+    @cached_property
     def deviations(self) -> list[Floats]:
         """For each sampled follower and then the target: how each replicate moves the gradient."""
         pulls, theta = self.shares * self.weights, self.game.rewards.theta

@@ -10,10 +10,14 @@ from qrgame.errors import OutOfReach
 from qrgame.leader.measurement import Measurement
 from qrgame.leader.optimiser import State
 from qrgame.leader.problem import Problem
+from qrgame.leader.steps import descend
+from qrgame.leader.surrogate import Surrogate
 from qrgame.samplers.base import Sampler
 from qrgame.samplers.choose import referee
 
 _LEAST_EFFORT = 4096
+_MOST_CELLS = 1 << 22
+"""A loose bound is measured again with more draws, until draws times sites reach this."""
 
 
 def verdict(problem: Problem, sampler: Sampler, first_effort: int, state: State) -> dict[str, Any]:
@@ -32,9 +36,25 @@ def verdict(problem: Problem, sampler: Sampler, first_effort: int, state: State)
         except OutOfReach:
             return own.measure(rewards, own_effort if own is problem else effort, turn)
 
-    before = measure(game.rewards.initial, first_effort, 0)
-    after = measure(state.answer, state.effort, state.turn)
-    return figures(before, after)
+    while True:
+        before = measure(game.rewards.initial, first_effort, 0)
+        after = measure(state.answer, state.effort, state.turn)
+        found = figures(before, after)
+        if state.status != "converged" or (found["gap_bound"] or 0) <= state.gain / 10:
+            return found
+        if after.exact:
+            nearby = _bound_from_nearby(after, state.gain / 20)
+            return found | {"gap_bound": min(found["gap_bound"], nearby)}
+        if after is not judge.recall(state.answer) or effort * len(game.sites) >= _MOST_CELLS:
+            return found
+        effort *= 4
+
+
+def _bound_from_nearby(at: Measurement, enough: float) -> float:
+    """In a wide box the slope bounds the loss loosely. It does better a few exact steps on."""
+    limits = at.game.rewards.limits
+    end = descend(Surrogate(at), at.rewards, at.gradient, at.scale, limits, lambda _: enough, 30)
+    return limits.gain(end.rewards, end.local.gradient) - end.local.change
 
 
 def figures(before: Measurement | None, after: Measurement) -> dict[str, Any]:
