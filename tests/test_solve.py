@@ -133,6 +133,15 @@ def test_the_bound_stays_sharp_when_the_box_dwarfs_the_gap():
     Truth(game, "dm").check(qrgame.solve(game), closed=0.9)
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_a_run_never_ends_on_a_long_step_that_no_sample_has_seen(seed):
+    game = qrgame.generate("benchmark", 7, seed).replace(rewards={"on": "pairs", "upper": 150})
+    best, found = (qrgame.solve(game, sampler=name) for name in ("exact", "xor"))
+    assert (
+        found.objective - best.objective < 0.005 * (best.initial_objective - best.objective) + 1e-3
+    )
+
+
 def test_a_heuristic_with_no_referee_claims_no_bound():
     game = qrgame.generate("benchmark", 60)
     solution = qrgame.solve(game, "zero-sum", sampler="gibbs", optimiser=Descent(rounds=2))

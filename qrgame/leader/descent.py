@@ -124,7 +124,9 @@ class Descent:
         allowed = max(self.tolerance * (state.gain + predicted), 2e-5)
         negligible = self._negligible(now, state.gain + predicted)
         cut_short = landing.worn_out or memory["held_back"]
-        if not cut_short and predicted <= negligible and noise <= allowed:
+        unsafe = _could_wake_a_mode(now, landing.rewards)
+        settled = predicted <= max(negligible, 4 * noise if unsafe else 0)
+        if settled and noise <= allowed and not cut_short:
             return replace(state, answer=now.rewards, status="converged")
         if predicted <= max(4 * noise, 0 if cut_short else 10 * negligible):
             precision = 1 / max(noise, 1e-12)
@@ -134,10 +136,11 @@ class Descent:
             memory |= {"mean": mean, "precision": total}
             memory["averaged"] += state.effort == self.most_effort
             onward = replace(onward, rewards=mean)
-            if 1 / total <= allowed and not cut_short:
+            unsafe = _could_wake_a_mode(now, mean)
+            if 1 / total <= allowed and not cut_short and not unsafe:
                 return replace(onward, answer=mean, status="converged")
             if memory["averaged"] >= _MOST_AVERAGED:
-                return replace(onward, answer=mean, status="noise limit")
+                return replace(onward, answer=now.rewards if unsafe else mean, status="noise limit")
         else:
             memory["precision"] = 0.0
             noise *= not cut_short and predicted < 200 * noise  # too far off for noise to matter
@@ -149,6 +152,16 @@ class Descent:
 def _utility_per_point(now: Measurement) -> Floats:
     """The most that one point of each reward adds to a set's utility."""
     return np.maximum(np.abs(now.weights).max() * now.game.rewards.reach, 1e-100)
+
+
+def _could_wake_a_mode(now: Measurement, rewards: Floats) -> bool:
+    """Whether sets too rare for this sample could take over, so that no run may end there unseen.
+
+    Rewards that only such sets earn look free, and drift a long way for next to no gain.
+    """
+    moves = np.abs(rewards - now.rewards) * _utility_per_point(now)
+    bold = moves.max() > 0.25 or any(each.peaked for each in now.estimates)
+    return bool(bold and moves.sum() > -math.log(now.resolution) / 2)
 
 
 def _next_radius(memory: dict[str, Any], achieved: float) -> float:

@@ -100,7 +100,7 @@ class XorSampler:
             sets=np.concatenate([each.sets for each in outcomes]),
             weights=np.concatenate([each.weights for each in outcomes]) / recipe.pools,
             resolution=1 / (recipe.pools * max(recipe.mu, recipe.chains * KEPT)),
-            peaked=not recipe.chains and survey.log_lower - survey.floor > math.log(recipe.mu / 2),
+            peaked=not recipe.chains and (survey.complete or not model.constraints.custom),
             guarantee="bounded",
             delta=delta_of(recipe.mu),
             risk=risk,
@@ -137,7 +137,7 @@ class XorSampler:
         free = math.exp(min(survey.log_lower - survey.floor, 20))
         mu = max(least, min(free, max(effort, 1024)))
         if mu >= survey.beyond_summit * effort:  # peaked: the bare pool is all but exact
-            return Recipe(mu, 2, 0)
+            return Recipe(max(mu, effort / 4), 2, 0)
         pools = 2 * min(max(effort // 4096, 1), 4)
         # Sweeps sharpen rates, but log Z and the weights of far-apart modes rest on mu alone.
         mu = max(least, mu / 4, effort / pools / (4 if normalise else 32))
