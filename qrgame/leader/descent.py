@@ -3,6 +3,14 @@
 A round may move each reward by `radius`, counted in utility so that units do not matter. The
 radius follows how well the last round predicted its gain, and the sample grows once its noise is
 what holds the answer back. Rounds that are only noise apart are averaged.
+
+    memory key           what it holds
+    radius, moved        how far the next round may move a reward, and how far the last did
+    predicted, noise     the gain that the last round expected, and the loss its noise could cause
+    held_back, misled    whether the radius stopped it, and whether its prediction failed
+    best                 the largest gain measured so far
+    mean, precision      the running average; `averaged` counts its rounds at the most effort
+    landmarks            heavy sets of earlier rounds
 """
 
 import math
@@ -23,6 +31,7 @@ from qrgame.samplers.base import Sampler
 _FIRST_RADIUS = 2.0
 _EXACT_STEPS, _REWEIGHTED_STEPS = 12, 150
 _MOST_AVERAGED = 3
+_LEAST_SAMPLED_LOSS = 2e-5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,7 +78,9 @@ class Descent:
         return now, state
 
     def _negligible(self, now: Measurement, gain: float) -> float:
-        return max(min(self.tolerance * gain, self.small_loss), 1e-7 if now.exact else 2e-5)
+        return max(
+            min(self.tolerance * gain, self.small_loss), 1e-7 if now.exact else _LEAST_SAMPLED_LOSS
+        )
 
     @staticmethod
     def _gap(now: Measurement, rewards: Floats, gradient: Floats) -> float:
@@ -112,41 +123,46 @@ class Descent:
         """Decide from a round's steps whether to stop, go on, or go on with a larger sample."""
         memory, predicted = state.memory, -landing.local.change
         onward = replace(state, rewards=landing.rewards, turn=state.turn + 1)
+        stay = replace(state, answer=now.rewards, status="converged")
         if now.exact:
             stalled = predicted <= 1e-12 * max(abs(now.relative_value[0] or 0), 1)
-            return replace(state, answer=now.rewards, status="converged") if stalled else onward
-        limits = now.game.rewards.limits
-        free = (landing.rewards > limits.lower) & (landing.rewards < limits.upper)
-        variance = sum(
-            np.square(rows).mean(axis=0) / max(len(rows) - 1, 1) for rows in now.deviations
-        )
-        noise = memory["noise"] = float((variance * now.scale)[free].sum() / 2)
-        allowed = max(self.tolerance * (state.gain + predicted), 2e-5)
+            return stay if stalled else onward
+        noise = memory["noise"] = now.loss_from_noise(landing.rewards)
+        allowed = max(self.tolerance * (state.gain + predicted), _LEAST_SAMPLED_LOSS)
         negligible = self._negligible(now, state.gain + predicted)
         cut_short = landing.worn_out or memory["held_back"]
-        unsafe = _could_wake_a_mode(now, landing.rewards)
-        settled = predicted <= max(negligible, 4 * noise if unsafe else 0)
-        if settled and noise <= allowed and not cut_short:
-            return replace(state, answer=now.rewards, status="converged")
-        if predicted <= max(4 * noise, 0 if cut_short else 10 * negligible):
-            precision = 1 / max(noise, 1e-12)
-            total = precision + memory.get("precision", 0.0)
-            mean = memory.get("mean", landing.rewards)
-            mean = mean + (landing.rewards - mean) * precision / total
-            memory |= {"mean": mean, "precision": total}
-            memory["averaged"] += state.effort == self.most_effort
-            onward = replace(onward, rewards=mean)
-            unsafe = _could_wake_a_mode(now, mean)
-            if 1 / total <= allowed and not cut_short and not unsafe:
-                return replace(onward, answer=mean, status="converged")
-            if memory["averaged"] >= _MOST_AVERAGED:
-                return replace(onward, answer=now.rewards if unsafe else mean, status="noise limit")
-        else:
+        not_worth_it = max(negligible, 4 * noise if _could_wake_a_mode(now, landing.rewards) else 0)
+        if predicted <= not_worth_it and noise <= allowed and not cut_short:
+            return stay
+        if predicted > max(4 * noise, 0 if cut_short else 10 * negligible):  # real progress
             memory["precision"] = 0.0
-            noise *= not cut_short and predicted < 200 * noise  # too far off for noise to matter
-        growth = 2 ** math.ceil(math.log2(min(max(1.5 * noise / allowed, 1), 16)))
-        growth = max(growth, 4 if memory["misled"] else 1)
-        return replace(onward, effort=min(state.effort * growth, self.most_effort))
+            noise_matters = not cut_short and predicted < 200 * noise
+            return self._with_more_effort(onward, noise / allowed if noise_matters else 0)
+        mean = _join_average(memory, landing.rewards, noise)
+        onward, safe = replace(onward, rewards=mean), not _could_wake_a_mode(now, mean)
+        if 1 / memory["precision"] <= allowed and safe and not cut_short:
+            return replace(onward, answer=mean, status="converged")
+        memory["averaged"] += state.effort == self.most_effort
+        if memory["averaged"] >= _MOST_AVERAGED:
+            return replace(
+                onward if safe else state,
+                answer=mean if safe else now.rewards,
+                status="noise limit",
+            )
+        return self._with_more_effort(onward, noise / allowed)
+
+    def _with_more_effort(self, state: State, excess_noise: float) -> State:
+        growth = 2 ** math.ceil(math.log2(min(max(1.5 * excess_noise, 1), 16)))
+        growth = max(growth, 4 if state.memory["misled"] else 1)
+        return replace(state, effort=min(state.effort * growth, self.most_effort))
+
+
+def _join_average(memory: dict[str, Any], rewards: Floats, noise: float) -> Floats:
+    """The mean of the rounds since the last real progress, each weighted by its precision."""
+    precision, mean = 1 / max(noise, 1e-12), memory.get("mean", rewards)
+    memory["precision"] = memory.get("precision", 0.0) + precision
+    memory["mean"] = mean + (rewards - mean) * precision / memory["precision"]
+    return memory["mean"]
 
 
 def _utility_per_point(now: Measurement) -> Floats:

@@ -133,6 +133,13 @@ class Measurement:
         target = self.aim.estimate.resolution if self.aim.estimate else 0.0
         return max(target, *(each.resolution for each in self.estimates))
 
+    def loss_from_noise(self, rewards: Floats) -> float:
+        """About what the gradient's noise costs at rewards chosen by it. Bounds absorb theirs."""
+        limits = self.game.rewards.limits
+        free = (rewards > limits.lower) & (rewards < limits.upper)
+        variance = sum(np.square(d).mean(axis=0) / max(len(d) - 1, 1) for d in self.deviations)
+        return float((variance * self.scale)[free].sum() / 2)
+
     def gap_bound(self) -> float | None:
         """By convexity, loss <= gradient . (r - r*), whatever the allowed r* may be.
 
