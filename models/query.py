@@ -13,13 +13,15 @@ from qrgame.models import formulation
 from qrgame.models.cell import Cell
 from qrgame.models.solvers import Session
 
+_LARGE = 44
+
 
 class Query:
     """Each cell gets a model and a solver object of its own, so nothing piles up between cells."""
 
     def __init__(self, cell: Cell, solver: str, options: Mapping[str, Any]) -> None:
         self._model, self._bits = formulation.build(cell)
-        self._session = Session(solver, options)
+        self._session = Session(solver, options, large=len(cell.linear) > _LARGE)
         self._excluded: set[bytes] = set()
 
     def exclude(self, points: NDArray[np.bool_]) -> None:

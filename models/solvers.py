@@ -31,6 +31,7 @@ class Dialect(NamedTuple):
     options: Mapping[str, Any]
     native: bool = False
     """Whether `interface` is in pyomo.contrib.solver, and not only in the legacy factory."""
+    large_options: Mapping[str, Any] = {}
 
 
 # The gaps are endless because the first point will do. A pool is proved complete by an
@@ -54,10 +55,11 @@ DIALECTS = {
             "mip_allow_restart": False,
             "mip_detect_symmetry": False,
             "mip_allow_cut_separation_at_nodes": False,
-            "mip_pscost_minreliable": 1,
+            "mip_pscost_minreliable": 0,
             "mip_pool_soft_limit": 1,
         },
         native=True,
+        large_options={"mip_pscost_minreliable": 1},  # strong branching pays only in deep trees
     ),
     "gurobi": Dialect(
         "gurobi_persistent",
@@ -84,18 +86,18 @@ _one_solve_at_a_time = threading.Lock()
 class Session:
     """One solver object, kept for a run of queries on one model."""
 
-    def __init__(self, name: str, options: Mapping[str, Any]) -> None:
-        self.name = name
+    def __init__(self, name: str, options: Mapping[str, Any], large: bool = False) -> None:
+        self.name, self.own_options = name, list(options)
         self.dialect = DIALECTS.get(name) or Dialect(name, "see Pyomo's list of solvers", "", {})
-        self.options = {**self.dialect.options, **options}
+        # Any route to HiGHS needs its settings, or presolve would be on.
+        ours = DIALECTS["highs"] if "highs" in name else self.dialect
+        self.options = {**ours.options, **(ours.large_options if large else {}), **options}
         with _one_solve_at_a_time, _quiet():
             self.solver = _open(self.dialect)
             if "highs" in name:
                 _check_highs_options(options)
         if self.solver is None:
             raise SolverFault(f"solver {name!r} was not found; {self.dialect.install}")
-        if "highs" in name:
-            self.options = {**DIALECTS["highs"].options, **options}
 
     def ask(self, model: Any, bits: list[Any], seconds: float) -> Points:
         """Points of the model, or none if it is proved to have none. Otherwise Undecided."""
@@ -162,7 +164,7 @@ class Session:
                 f"the query is larger than this {self.name} licence allows; "
                 "use a full licence, or the solver 'highs'"
             )
-        own = [key for key in self.options if key not in self.dialect.options]
+        own = self.own_options
         hint = f". Check the spelling and values of its options: {', '.join(own)}" if own else ""
         return f"solver {self.name!r} failed: {str(error).strip() or log.strip()}{hint}"
 

@@ -33,17 +33,23 @@ class Census:
         finder, checker = bare.open(bare.lowest), bare.open(bare.lowest)
         known = waiting = Known.among(model)
         tried: set[bytes] = set()
+
+        def check(sets: Sets) -> Sets:
+            fresh = sets[[x.tobytes() not in tried for x in sets]]
+            tried.update(x.tobytes() for x in fresh)
+            return fresh[[checker.allows(x) for x in fresh]]
+
         while len(known) <= MOST_LISTED:
             if len(waiting):  # the best first: if the count is cut short, those save most queries
-                near = [x for x in _neighbours(model, waiting.sets[0]) if x.tobytes() not in tried]
-                tried.update(x.tobytes() for x in near)
-                found = np.array([x for x in near if checker.allows(x)], dtype=bool)
+                flips, swaps = _neighbours(model, waiting.sets[0])
+                found = check(flips)
+                if not len(flips) or (not len(found) and len(waiting) == 1):
+                    found = check(swaps)
             else:
                 finder.exclude(known.sets)
                 if not len(found := finder.ask()):
                     break
                 tried.update(x.tobytes() for x in found)
-            found = found.reshape(-1, model.size)
             known = Known.among(model, known.sets, found)
             waiting = Known.among(model, waiting.sets[1:], found)
         oracle.solves += bare.solves
@@ -53,10 +59,9 @@ class Census:
         self.sets = Known.among(model, self.sets, *groups).sets[:_MOST_REMEMBERED]
 
 
-def _neighbours(model: ChoiceModel, centre: Sets) -> Sets:
-    """The sets one flip away that meet the linear constraints; failing that, one swap away."""
-    flips = np.eye(model.size, dtype=bool)
-    near = centre ^ flips
-    if not model.constraints.allow(near).any():
-        near = (near[centre, None] ^ flips[~centre]).reshape(-1, model.size)
-    return near[model.constraints.allow(near)]
+def _neighbours(model: ChoiceModel, centre: Sets) -> tuple[Sets, Sets]:
+    """The sets one flip away, and those one swap away, that meet the linear constraints."""
+    one = np.eye(model.size, dtype=bool)
+    flips = centre ^ one
+    swaps = (flips[centre, None] ^ one[~centre]).reshape(-1, model.size)
+    return flips[model.constraints.allow(flips)], swaps[model.constraints.allow(swaps)]

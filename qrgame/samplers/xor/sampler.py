@@ -21,10 +21,11 @@ from qrgame.samplers.xor.oracle import Oracle, Solver
 from qrgame.samplers.xor.parities import Parities
 from qrgame.samplers.xor.pool import Listing, Pool
 from qrgame.samplers.xor.route import SMALL_CELL_BITS, Route
-from qrgame.samplers.xor.search import Known
+from qrgame.samplers.xor.search import Known, flood
 from qrgame.samplers.xor.survey import OFF_TIES, Survey, guess_survey, prove_survey
 from qrgame.workers import run_all
 
+_EVERY_CELL_WIDTH = 1 << 21
 MAX_SITES = 2000
 REACH_SITES = 128
 REACH_SECONDS = 300.0
@@ -197,5 +198,8 @@ class XorSampler:
         if model.constraints in self._censuses:
             known = Known.among(model, survey.known.sets, self._censuses[model.constraints].sets)
             survey = replace(survey, known=known)
+        elif self.every_cell:  # with no scans, each set that the search misses costs a query
+            wider = flood(model, survey.known.sets, _EVERY_CELL_WIDTH // max(model.size, 32))
+            survey = replace(survey, known=Known.among(model, survey.known.sets, wider.sets))
         # A query for each of thousands of pools would cost more than all the rest.
         return Route(model, survey, tau, self.every_cell, top_to_solver=not self.pool_per_draw)
