@@ -1,5 +1,6 @@
 """The `qrgame` command. Commands import the library when they run, so that help is instant."""
 
+import gc
 from typing import Any
 
 import click
@@ -28,6 +29,7 @@ class Commands(click.Group):
 @click.version_option(package_name="qrgame")
 def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
+    gc.set_threshold(100_000)  # or collections take a fifth of the time spent on imports
 
 
 for command in (solve, evaluate, sample, generate, compare, solvers, learn, pilot, example):

@@ -70,7 +70,7 @@ class XorSampler:
             return 0.05
         if model.size > REACH_SITES:
             raise OutOfReach(f"its queries are too hard past {REACH_SITES} sites")
-        survey = guess_survey(model, rng)
+        survey = guess_survey(model, rng, quick=True)
         if not len(survey.known):
             return REACH_SECONDS  # only the solver can find an allowed set, or prove there is none
         recipe = self._recipe(model, survey, 10_000)

@@ -4,7 +4,7 @@ Pools must not depend on the solver, so nothing here depends on the order of its
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
@@ -21,7 +21,7 @@ OFF_TIES = 0.0123456789
 """Shifts every threshold, so that round utilities do not sit on one."""
 SUMMIT_LEVELS = 32
 _FLAT_WIDTH = 2048
-"""A wider flood pays only in a peaked model, where it reaches many levels deeper."""
+"""A wider flood pays only if it reaches many levels deeper, or may save a pilot."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,15 +48,22 @@ class Survey:
         return 1 - math.exp(min(self.summit.log_weight - self.log_lower, 0))
 
 
-def guess_survey(model: ChoiceModel, rng: Generator) -> Survey:
+def guess_survey(model: ChoiceModel, rng: Generator, *, quick: bool = False) -> Survey:
     """A survey by seeded search alone. Its floor is not proved."""
     starts = np.zeros((0, model.size), dtype=bool)
     if model.constraints.custom is None:
         starts = anneal(model, 4 * min(model.size, 64), 32, rng)
     known = flood(model, starts, min(flood_width(model.size), _FLAT_WIDTH))
-    if len(known) == _FLAT_WIDTH and _worse_half(known) < 0.02:
+
+    def misses_most() -> bool:
+        """The annealed sets are roughly draws, so they show what share the flood holds."""
+        held = np.count_nonzero(model.utility(starts) > known.utilities[-1])
+        return bool(model.constraints) and held < len(starts) / 4
+
+    if len(known) == _FLAT_WIDTH and (_worse_half(known) < 0.02 or (misses_most() and not quick)):
         known = flood(model, known.sets, flood_width(model.size))
-    return _appraise(model, known)
+    survey = _appraise(model, known)
+    return replace(survey, loose=survey.loose and misses_most()) if len(known) else survey
 
 
 def prove_survey(
