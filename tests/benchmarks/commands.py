@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,7 +17,7 @@ QRGAME = Path(sys.executable).with_name("qrgame")
 
 
 def run(*arguments):
-    """Seconds, the largest process's megabytes, and the output."""
+    """Seconds, peak megabytes (never less than this process's own), and the output."""
     started = time.perf_counter()
     with subprocess.Popen([QRGAME, *map(str, arguments)], stdout=subprocess.PIPE) as process:
         output = process.stdout.read()
@@ -56,7 +57,10 @@ def workers(arguments):
     with qrgame.LocalWorkers(2) as pair:
         samplers = qrgame.XorSampler(executor=pair), qrgame.XorSampler()
         runs = [timed(partial(qrgame.solve, game, sampler=each), 10) for each in samplers]
+        sole = [replace(each, delta=1.31, gamma=0.2, pool_per_draw=True) for each in samplers]
+        pools = [timed(partial(qrgame.sample, game, 4000, sampler=each))[0] for each in sole]
     assert (runs[0][1].rewards == runs[1][1].rewards).all()
+    report("4,000 pools alone", *pools)
     report("library, workers running", runs[0][0], runs[1][0])
     with TemporaryDirectory() as folder:
         path = saved(folder, "trips", 40, arguments.seed)
