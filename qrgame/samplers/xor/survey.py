@@ -58,7 +58,7 @@ def guess_survey(model: ChoiceModel, rng: Generator, *, quick: bool = False) -> 
     def misses_most() -> bool:
         """The annealed sets are roughly draws, so they show what share the flood holds."""
         held = np.count_nonzero(model.utility(starts) > known.utilities[-1])
-        return bool(model.constraints) and held < len(starts) / 4
+        return bool(model.constraints and held < len(starts) / 4)
 
     if len(known) == _FLAT_WIDTH and (_worse_half(known) < 0.02 or (misses_most() and not quick)):
         known = flood(model, known.sets, flood_width(model.size))
