@@ -116,11 +116,13 @@ def dask_executor(address: str) -> Iterator[Executor]:
     """The Dask cluster whose scheduler is at `address`. Its workers need qrgame installed."""
     try:
         from distributed import Client
+        from distributed.comm import get_address_host
     except ImportError:
         raise InputError(
             "a Dask cluster needs distributed, which is qrgame's `dask` extra"
         ) from None
     try:
+        get_address_host(address)  # a client that fails on a malformed one hangs as it closes
         client = Client(address, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:
         raise InputError(f"no Dask scheduler answers at {address}: {error}") from None

@@ -96,6 +96,7 @@ def test_solvers_are_listed():
     [
         (["--solver", "nonesuch"], "'nonesuch' was not found"),
         (["--solver-option", "presolv=off"], "no option 'presolv'"),
+        (["--scheduler", "nonsense://x"], "no Dask scheduler"),
         (["--delta", "1"], "delta: must be at least"),
         (["--eta", "1"], "go with --paper"),
         (["--trace", "absent/trace.csv"], "its folder does not exist"),

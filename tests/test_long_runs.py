@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
@@ -35,6 +36,12 @@ def wait_until(condition):
             return
         time.sleep(0.05)
     raise TimeoutError
+
+
+def launch(command):
+    """With Ctrl-C switched on, which a test run in the background would not pass down."""
+    restore = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    return subprocess.Popen(command, stdout=subprocess.PIPE, preexec_fn=restore)
 
 
 def rounds_saved(path):
@@ -66,8 +73,8 @@ def test_losing_a_dask_worker_changes_nothing(alone):
             psutil.Process(victim.pid).kill()
             killed.set()
 
-        threading.Thread(target=kill_while_busy, daemon=True).start()
         with dask_executor(cluster.scheduler_address) as executor:
+            threading.Thread(target=kill_while_busy, daemon=True).start()
             shared = qrgame.solve(GAME, sampler=XorSampler(executor=executor))
     assert killed.is_set()
     assert (shared.rewards == alone.rewards).all()
@@ -81,11 +88,10 @@ def test_a_time_limit_reaches_into_a_query(name):
 
 
 def test_a_time_limit_keeps_the_best_rewards_so_far():
-    solution = qrgame.solve(GAME, sampler="exact", optimiser=PaperSgd(T=10**9), time_limit=3)
+    before = qrgame.evaluate(GAME, None, "dm", sampler="exact").objective  # it also compiles
+    solution = qrgame.solve(GAME, sampler="exact", optimiser=PaperSgd(T=10**9), time_limit=2)
     assert solution.status == "unfinished"
-    assert qrgame.evaluate(GAME, solution.rewards, "dm", sampler="exact").objective < (
-        qrgame.evaluate(GAME, None, "dm", sampler="exact").objective
-    )
+    assert qrgame.evaluate(GAME, solution.rewards, "dm", sampler="exact").objective < before
 
 
 @pytest.mark.parametrize("name", ["highs", "gurobi", "cplex", "scip"])
@@ -98,7 +104,7 @@ def test_ctrl_c_in_mid_query_is_not_swallowed(name):
         "try: query.ask()\n"
         "except KeyboardInterrupt: sys.exit(7)"
     )
-    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as process:
+    with launch([sys.executable, "-c", script]) as process:
         try:
             process.stdout.readline()
             time.sleep(1.5)
@@ -114,7 +120,7 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_answer(tmp_path,
     saved = tmp_path / "run.json"
     command = [*COMMAND, tmp_path / "game.json", "--paper", "--share-pools", "-T", "25"]
     command += ["--checkpoint", saved]
-    with subprocess.Popen([*command, "--workers", "2"], stdout=subprocess.PIPE) as process:
+    with launch([*command, "--workers", "2"]) as process:
         wait_until(lambda: rounds_saved(saved) >= 2)
         children = psutil.Process(process.pid).children()
         process.send_signal(how)
