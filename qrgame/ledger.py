@@ -5,10 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from qrgame.samplers.base import Assurance, Guarantee
+from qrgame.samplers.base import Assurance, Guarantee, weaker
 from qrgame.samplers.choose import Choice
-
-_WEAKENING: tuple[Guarantee, ...] = ("exact", "bounded", "heuristic")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -49,7 +47,7 @@ class Ledger:
     def enter(self, choice: Choice, work: Assurance) -> None:
         """The weakest link decides."""
         self.reasons.setdefault(choice.sampler.name, choice.reason)
-        self.guarantee = max(self.guarantee, work.guarantee, key=_WEAKENING.index)
+        self.guarantee = weaker(self.guarantee, work.guarantee)
         self.delta = max(self.delta, work.delta) if self.delta and work.delta else None
         self.risk = max(self.risk, work.risk)
         self.milp_solves += work.milp_solves

@@ -65,10 +65,14 @@ class Names:
 
     def require(self, name: str, where: str) -> int:
         if (place := self.find(name)) < 0:
-            close = get_close_matches(name, self.names, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
-            raise InputError(f"{where}: unknown site {name!r}{hint}")
+            raise unknown_site(name, self.names, where)
         return place
+
+
+def unknown_site(name: str, sites: Iterable[str], where: str) -> InputError:
+    close = get_close_matches(name, sites, n=1)
+    hint = f"; did you mean {close[0]!r}?" if close else ""
+    return InputError(f"{where}: unknown site {name!r}{hint}")
 
 
 def some(names: Sequence[str], most: int = 5) -> str:

@@ -18,6 +18,7 @@ from pydantic import (
 
 from qrgame.arrays import Floats
 from qrgame.errors import InputError
+from qrgame.formats.names import unknown_site
 
 MAX_SITES = 20_000
 MAX_NUMBER = 1e12
@@ -208,9 +209,7 @@ def shaped(array: Floats, shape: tuple[int, ...], field: str, spread: bool = Fal
 
 def site_number(numbers: dict[str, int], name: str, field: str) -> int:
     if name not in numbers:
-        close = get_close_matches(name, numbers, n=1)
-        hint = f"; did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"{field}: unknown site {name!r}{hint}")
+        raise unknown_site(name, numbers, field)
     return numbers[name]
 
 

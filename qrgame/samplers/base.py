@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 from functools import cached_property
-from typing import Literal, Protocol
+from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.random import Generator
@@ -11,6 +11,11 @@ from qrgame.arrays import Floats, Sets
 from qrgame.choice import ChoiceModel
 
 Guarantee = Literal["exact", "bounded", "heuristic"]
+"""From strongest to weakest."""
+
+
+def weaker(one: Guarantee, other: Guarantee) -> Guarantee:
+    return max(one, other, key=get_args(Guarantee).index)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ parameters followed by the weight, so the last *moment* is the mean of shifts[s]
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, get_args
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.random import Generator
@@ -14,7 +14,7 @@ from numpy.random import Generator
 from qrgame.arrays import Floats, Ints, Sets
 from qrgame.choice import ChoiceModel, Constraints, Graph
 from qrgame.deadline import check_deadline
-from qrgame.samplers.base import Guarantee, Sampler
+from qrgame.samplers.base import Guarantee, Sampler, weaker
 from qrgame.samplers.reweighting import statistics
 
 _LARGEST_GROUP = 32
@@ -167,7 +167,7 @@ class Sampled:
                 sets, weights = sampler.draw(model, count, rng).sets, np.full(count, 1 / count)
             else:
                 sets, weights = found.sets[found.weights > 0], found.weights[found.weights > 0]
-            self.guarantee = max(self.guarantee, found.guarantee, key=get_args(Guarantee).index)
+            self.guarantee = weaker(self.guarantee, found.guarantee)
             self.normalised &= found.log_partition is not None
             self.variance += share**2 * max(1 / count, weights @ weights)
             self._logs[group] = found.log_partition or 0.0
