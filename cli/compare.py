@@ -60,7 +60,7 @@ def compare(
     xor: "qrgame.XorSampler",
 ) -> None:
     """Run several samplers on the same games, from the same start."""
-    from qrgame.formats.figures import blank_figure
+    from qrgame.paper.figures import blank_figure
 
     if plot:
         blank_figure(plot)

@@ -41,7 +41,7 @@ def generate(family: str, sites: int | None, seed: int, output: Path | None) -> 
 @json_option
 def solvers(as_json: bool) -> None:
     """List the MILP solvers found."""
-    from qrgame.samplers.oracle import installed_solvers
+    from qrgame.oracle.queries import installed_solvers
 
     found = installed_solvers()
     if as_json:

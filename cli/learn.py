@@ -61,10 +61,10 @@ def learn(
     **reading: Any,
 ) -> None:
     """Fit a game to VISITS: visitor,period,site rows, or an eBird download."""
-    from qrgame.formats.figures import blank_figure
     from qrgame.formats.game_file import save_game
     from qrgame.formats.records import read_held_out, read_records
     from qrgame.learning import fit as fitting
+    from qrgame.paper.figures import blank_figure
 
     if figure:
         blank_figure(figure)

@@ -1,4 +1,4 @@
-from qrgame.samplers.oracle import installed_solvers
+from qrgame.oracle.queries import installed_solvers
 
 
 def pytest_report_header():

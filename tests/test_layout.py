@@ -6,8 +6,11 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1] / "qrgame"
-FOLDERS = "cli planning learning leader optimise formats samplers game runtime models data"
-SAMPLERS = "registry reweighting ledger baselines xor mcmc exact reduction oracle presolve base"
+FOLDERS = (
+    "cli planning learning paper leader followers results optimise formats samplers oracle game "
+    "runtime models data"
+)
+SAMPLERS = "selection reweighting baselines xor mcmc exact reduction base"
 
 
 def imports(path):

@@ -13,10 +13,10 @@ from qrgame.leader.solution import Solution
 from qrgame.optimise.problem import Request
 from qrgame.optimise.steps import descend
 from qrgame.optimise.trust_region import State
+from qrgame.results import Ledger
 from qrgame.runtime.arrays import Floats
 from qrgame.samplers.base import Estimate, Sampler
-from qrgame.samplers.ledger import Ledger
-from qrgame.samplers.registry import Selector, resolve
+from qrgame.samplers.selection import Selector, resolve
 
 _EFFORT = 16384
 _MOST_CELLS = 1 << 23

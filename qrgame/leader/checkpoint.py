@@ -16,10 +16,10 @@ from qrgame.leader.solution import Step
 from qrgame.leader.starts import scattered
 from qrgame.optimise.problem import Request
 from qrgame.optimise.trust_region import Prediction, State
+from qrgame.oracle.queries import fingerprint
+from qrgame.results import Ledger
 from qrgame.runtime.errors import InputError
 from qrgame.runtime.files import write_whole
-from qrgame.samplers.ledger import Ledger
-from qrgame.samplers.oracle import fingerprint
 
 CHECKPOINT_FORMAT = 2
 

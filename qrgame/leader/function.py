@@ -13,7 +13,7 @@ from qrgame.leader.problem import Problem
 from qrgame.optimise.problem import Request
 from qrgame.runtime.arrays import Floats
 from qrgame.samplers.base import Guarantee, Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 _LEAST_EFFECTIVE = 0.25
 

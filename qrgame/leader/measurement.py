@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
+from qrgame.followers.response import Reaction, Responder
 from qrgame.leader.objectives import Incentives, LeaderObjective, Response
-from qrgame.leader.response import Reaction, Responder
 from qrgame.leader.target import Target
 from qrgame.optimise.problem import Local, Noise
 from qrgame.optimise.steps import CAP_SLACK
 from qrgame.runtime.arrays import Floats
 from qrgame.samplers.base import Estimate
-from qrgame.samplers.registry import Selector
 from qrgame.samplers.reweighting import Reweighted
+from qrgame.samplers.selection import Selector
 
 _FLATTEST = 1e-8
 """The least curvature, as a share of the largest: projections need their digits."""

@@ -13,12 +13,12 @@ from qrgame.leader.measurement import Measurement
 from qrgame.leader.objectives import Cost, Incentives, Kind, Smooth, make_objective
 from qrgame.leader.target import Target
 from qrgame.optimise.problem import Request
+from qrgame.results import Ledger
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach, UnboundedRewards
 from qrgame.runtime.seeds import stream
 from qrgame.samplers.base import Estimate
-from qrgame.samplers.ledger import Ledger
-from qrgame.samplers.registry import Selector
+from qrgame.samplers.selection import Selector
 
 _LEAST_CHECK = 4096
 SATURATED = 40.0

@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qrgame.leader.paper import Theorem
+from qrgame.paper.algorithms import Theorem
+from qrgame.results import Result
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.files import write_whole
-from qrgame.samplers.ledger import Result
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

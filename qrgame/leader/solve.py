@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
+from qrgame.followers.crowd import within
 from qrgame.game.game import Game
 from qrgame.game.keys import RewardsLike
 from qrgame.leader.certificate import certify, figures, stationarity
 from qrgame.leader.checkpoint import Checkpoint, Run
-from qrgame.leader.crowd import within
 from qrgame.leader.measurement import Measurement
 from qrgame.leader.objectives import Kind
-from qrgame.leader.paper import PaperSgd, Theorem
 from qrgame.leader.problem import Problem
 from qrgame.leader.solution import Interrupted, Solution, Step
 from qrgame.leader.starts import first_start, try_start
 from qrgame.leader.target import refuse_if_ruled_out
 from qrgame.optimise.descent import Descent
+from qrgame.paper.algorithms import PaperSgd, Theorem
 from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 Optimiser = Descent | PaperSgd
 

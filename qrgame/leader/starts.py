@@ -9,10 +9,10 @@ from qrgame.leader.problem import SATURATED, Problem
 from qrgame.leader.solution import Solution
 from qrgame.optimise.descent import Descent
 from qrgame.optimise.trust_region import State
+from qrgame.results import Ledger
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import OutOfReach
 from qrgame.runtime.seeds import stream
-from qrgame.samplers.ledger import Ledger
 
 _ROUGH = 10
 """A further start is followed to this many times the tolerance, and on only if it is the best."""

@@ -7,28 +7,28 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrgame.followers.crowd import within
+from qrgame.followers.forecast import Tabular
 from qrgame.game.game import Game
 from qrgame.game.records import Records
-from qrgame.leader.crowd import within
 from qrgame.learning.check import Check, check_fit
 from qrgame.learning.data import Data, Frame
-from qrgame.learning.figure import Panel, panels, save_figure
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.forecast import Tabular
 from qrgame.learning.game_keys import game_keys
 from qrgame.learning.interval import weight_margin
 from qrgame.learning.likelihood import Fitted, Form, Likelihood
 from qrgame.learning.notes import model_in_words, notes_on
 from qrgame.learning.outlook import outlook, replay
-from qrgame.learning.paper import contrastive_divergence
 from qrgame.learning.priors import SitePrior, Standardised, all_pairs, rough_utilities
 from qrgame.learning.search import Search
 from qrgame.learning.sums import Family
+from qrgame.paper.components import Panel, panels, save_figure
+from qrgame.paper.xor_cd import contrastive_divergence
+from qrgame.results import Table
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.base import Guarantee, Sampler
-from qrgame.samplers.ledger import Table
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 MODELS = ("auto", "independent", "types", "given-size", "coupled")
 _UNFITTED_SITE_ERROR = 1.0

@@ -24,7 +24,7 @@ from qrgame.optimise.descent import Descent
 from qrgame.optimise.problem import Local, Noise, Request
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import OutOfReach
-from qrgame.samplers.registry import Selector
+from qrgame.samplers.selection import Selector
 
 _ROUNDS = 15
 _LOSS_FOR_EACH = 1e-4

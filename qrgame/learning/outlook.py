@@ -4,10 +4,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from qrgame.followers.forecast import Forecast, Uncertainty
 from qrgame.learning.data import summing
 from qrgame.learning.drift import drift
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.forecast import Forecast, Uncertainty
 from qrgame.learning.likelihood import Fitted
 from qrgame.runtime.arrays import Floats
 

@@ -9,7 +9,7 @@ from qrgame.leader.function import Objective
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.deadline import check_deadline
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 STIFFNESS = 0.01
 """Of the tie to the last tilt, against a site's own curvature. It keeps the tilt finite."""

@@ -1,11 +1,11 @@
 """The visit rates from which wishes start."""
 
+from qrgame.followers.evaluation import evaluate
 from qrgame.game.game import Game
 from qrgame.game.keys import RewardsLike
-from qrgame.leader.evaluation import evaluate
 from qrgame.runtime.arrays import Floats
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 
 def visit_rates(

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from qrgame.followers.forecast import forecast
 from qrgame.game.game import Game
-from qrgame.learning.forecast import forecast
 from qrgame.planning.forecast import visit_rates
 from qrgame.planning.rules import Rules
 from qrgame.planning.wishes import with_points_to_double

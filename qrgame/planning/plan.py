@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from qrgame.followers.forecast import Forecast, forecast
 from qrgame.formats.sheet import write_sheet
 from qrgame.game.game import Game
 from qrgame.game.keys import RewardsLike
 from qrgame.leader.certificate import rescore
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solution import Solution
-from qrgame.learning.forecast import Forecast, forecast
 from qrgame.planning.reach import Miss, out_of_reach
 from qrgame.planning.rounding import best_within
 from qrgame.planning.rules import Rules

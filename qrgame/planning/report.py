@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
+from qrgame.followers.forecast import Count
 from qrgame.game.game import Game
 from qrgame.leader.solve import solve
-from qrgame.learning.forecast import Count
 from qrgame.planning import wording
 from qrgame.planning.plan import Plan, make_plan
 from qrgame.planning.site_map import site_map
@@ -19,7 +19,7 @@ from qrgame.planning.wishes import with_limits
 from qrgame.planning.wording import figure
 from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
 from qrgame.runtime.files import write_whole
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 AIMS = {
     "dm": "Rewards chosen to bring visits close to what is wanted, within the limits.",

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qrgame.followers.crowd import Crowd
 from qrgame.game.game import Game
-from qrgame.leader.crowd import Crowd
 from qrgame.leader.function import Objective
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solution import Solution
@@ -20,7 +20,7 @@ from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError
 from qrgame.samplers.base import Guarantee, Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 ROUNDS = 12
 FEW = 10

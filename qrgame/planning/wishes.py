@@ -21,7 +21,7 @@ from qrgame.planning.forecast import visit_rates
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.registry import resolve
+from qrgame.samplers.selection import resolve
 
 PROMOTION = 3.0
 """The usual factor on a promoted site's odds."""

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
+from qrgame.followers.forecast import Count, Forecast
 from qrgame.game.game import Game
-from qrgame.leader.paper import Theorem
-from qrgame.learning.forecast import Count, Forecast
+from qrgame.paper.algorithms import Theorem
 from qrgame.planning.plan import Plan
 from qrgame.planning.wishes import mean_weights, wants_at_least
+from qrgame.results import Result
 from qrgame.runtime.arrays import Floats, Sets
-from qrgame.samplers.ledger import Result
 
 Facts = dict[str, str | None]
 """Sentences under their labels. One that is None does not apply."""

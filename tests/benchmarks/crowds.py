@@ -11,7 +11,7 @@ import numpy as np
 from qrgame import evaluate, learn, solve
 from qrgame.planning.wishes import spread_evenly
 from tests.benchmarks.timing import report, timed
-from tests.simulated_records import Walkers, piloted, records_of, season
+from tests.support.simulated_records import Walkers, piloted, records_of, season
 
 
 def walkers(seed, sites, people=200, **habits):

@@ -13,7 +13,7 @@ from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.exact.frontier import Frontier
 from qrgame.samplers.exact.rows import Rows
 from tests.benchmarks.timing import report, timed
-from tests.networks import as_flow_rows, on_route, street_grid
+from tests.support.networks import as_flow_rows, on_route, street_grid
 
 
 def afresh(model):

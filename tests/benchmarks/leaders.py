@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 
 import qrgame
 from tests.benchmarks.timing import report, timed
-from tests.blocks import Blocks
+from tests.support.blocks import Blocks
 
 
 def games(seed):

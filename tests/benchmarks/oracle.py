@@ -12,11 +12,11 @@ from unittest import mock
 import numpy as np
 
 import qrgame
-from qrgame.leader.paper import PaperSgd
 from qrgame.models.solvers import ANY_GAP, DIALECTS
+from qrgame.oracle.queries import Oracle
+from qrgame.paper.algorithms import PaperSgd
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import OutOfTime
-from qrgame.samplers.oracle import Oracle
 from qrgame.samplers.xor.parities import Parities
 from tests.benchmarks.timing import dense_model, report, starting_model, timed
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel
+from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.oracle import Oracle, Solver
 from qrgame.samplers.xor.parities import Parities
 from qrgame.samplers.xor.survey import OFF_TIES, guess_survey, prove_survey
 

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel, Constraints
+from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
 from qrgame.samplers.mcmc.chains import anneal
-from qrgame.samplers.oracle import Oracle, Solver
 
 Proposer = Callable[[int], Sets]
 """Gives so many independent draws that ignore the constraints."""

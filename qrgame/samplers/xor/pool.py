@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.errors import OutOfReach
-from qrgame.samplers.oracle import Oracle, Solver
 from qrgame.samplers.xor.full_scan import full_scan
 from qrgame.samplers.xor.parities import Parities
 from qrgame.samplers.xor.plan import Plan

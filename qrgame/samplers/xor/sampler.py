@@ -12,13 +12,13 @@ import numpy as np
 from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel, Constraints
+from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import InputError, NoAllowedSet, OutOfReach
 from qrgame.runtime.workers import run_all
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.mcmc.allowed import moves_cross
 from qrgame.samplers.mcmc.chains import advance
-from qrgame.samplers.oracle import Oracle, Solver
 from qrgame.samplers.xor.bounds import BOUND_RISK, delta_of, hashed_bound, least_mu
 from qrgame.samplers.xor.estimation import BURN_IN, KEPT, estimate_from
 from qrgame.samplers.xor.parities import Parities

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qrgame.game.choice import ChoiceModel
+from qrgame.oracle.presolve import UNDECIDED
+from qrgame.oracle.queries import Oracle
 from qrgame.runtime.arrays import Floats, Ints, Sets, Words
 from qrgame.runtime.deadline import check_deadline
-from qrgame.samplers.oracle import Oracle
-from qrgame.samplers.presolve import UNDECIDED
 from qrgame.samplers.xor.parities import words
 
 MOST_LISTED = 4000

@@ -15,11 +15,11 @@ import numpy as np
 from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel
+from qrgame.oracle.presolve import ALLOWED, UNDECIDED
+from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import InputError, NoAllowedSet, OutOfReach
 from qrgame.samplers.mcmc.chains import advance, anneal
-from qrgame.samplers.oracle import Oracle, Solver
-from qrgame.samplers.presolve import ALLOWED, UNDECIDED
 from qrgame.samplers.xor.search import Known, best_first, mean_field_bound, search_width
 
 LN2 = math.log(2)

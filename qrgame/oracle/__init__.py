@@ -1,0 +1,1 @@
+"""The NP oracle: queries about a choice model, and membership of a custom block."""

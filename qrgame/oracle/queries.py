@@ -1,0 +1,238 @@
+"""The NP oracle as samplers see it: which solver to ask, and questions about a choice model."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from qrgame.game.choice import ChoiceModel, Constraints
+from qrgame.oracle.presolve import ALLOWED, UNDECIDED, Presolver
+from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.deadline import check_deadline, seconds_left
+from qrgame.runtime.errors import InputError, SolverError
+from qrgame.runtime.files import write_whole
+
+if TYPE_CHECKING:  # Pyomo is slow to import
+    from qrgame.models.block import Block
+    from qrgame.models.query import Query
+
+_MOST_FALSE_POINTS = 256
+
+
+@dataclass(frozen=True)
+class Solver:
+    """A MILP solver: highs, gurobi, cplex, scip, cbc, glpk, or any other name in Pyomo."""
+
+    name: str = "highs"
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Passed through, on top of ours."""
+    write_queries: str | Path | None = None
+    """A folder that receives every query as a file."""
+    query_format: Literal["lp", "mps"] = "lp"
+
+    def __post_init__(self) -> None:
+        if self.write_queries is not None:
+            try:
+                Path(self.write_queries).mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"cannot write {self.write_queries}: {error.strerror}") from None
+
+    def check(self) -> None:
+        """Ask a tiny query, so that a missing solver or a misspelt option shows at once."""
+        Oracle(Solver(self.name, self.options), ChoiceModel.from_terms([1.0])).open(0.0).ask()
+
+
+def installed_solvers() -> dict[str, bool]:
+    from qrgame.models.solvers import DIALECTS, is_installed
+
+    return {name: is_installed(name) for name in DIALECTS}
+
+
+def fingerprint(constraints: Constraints) -> str:
+    """A hash of the rows and variables that the custom block builds; empty if there is none."""
+    block = _read(constraints)
+    return block.digest() if block else ""
+
+
+def _read(constraints: Constraints) -> "Block | None":
+    if constraints.custom is None:
+        return None
+    from qrgame.models.block import Block
+
+    with _plain_errors():
+        return Block.read(constraints.custom, constraints.size)
+
+
+@dataclass(eq=False)
+class Oracle:
+    solver: Solver
+    model: ChoiceModel
+    solves: int = 0
+
+    @property
+    def tolerance(self) -> float:
+        """Thresholds are lowered by this much, which is well above any solver's rounding."""
+        return 1e-4 + 1e-7 * float(np.abs(self.model.parameters).max())
+
+    @property
+    def lowest(self) -> float:
+        """A threshold that every set passes."""
+        return self.model.offset + float(np.minimum(self.model.parameters, 0).sum()) - 1
+
+    def open(
+        self,
+        threshold: float,
+        parities: Sets | None = None,
+        buckets: tuple[float, ...] = (),
+        *,
+        local_maxima: bool = False,
+    ) -> "CellEnumerator":
+        from qrgame.models.block import Row
+        from qrgame.models.formulation import Cell
+        from qrgame.models.query import Query
+
+        model, constraints, rows = self.model, self.model.constraints, []
+        for k, weights in enumerate(constraints.weights):
+            sites, sizes = np.flatnonzero(weights), np.abs(weights[weights != 0])
+            # A narrow row's allowance for rounding is within any solver's tolerance.
+            narrow = sizes.max(initial=0) < 1000 * sizes.min(initial=np.inf)
+            ends = (constraints.lower, constraints.upper) if narrow else constraints.bounds
+            rows.append(Row(f"constraints[{k}]", sites, weights[sites], ends[0][k], ends[1][k]))
+        cell = Cell(
+            linear=model.linear,
+            pairs=model.graph.pairs,
+            couplings=model.couplings,
+            rows=rows,
+            route=constraints.route,
+            custom=self._block,
+            threshold=self.lowered(threshold),
+            parities=np.zeros((0, model.size + 1), dtype=bool) if parities is None else parities,
+            buckets=tuple(map(self.lowered, buckets)),
+            gain=self.tolerance if local_maxima else None,
+        )
+        with _plain_errors():
+            return CellEnumerator(self, Query(cell, self.solver.name, self.solver.options))
+
+    def lowered(self, threshold: float) -> float:
+        return float(max(threshold, self.lowest) - self.model.offset - self.tolerance)
+
+    def allow(self, sets: Sets) -> Sets:
+        """Which sets meet every constraint, the custom block included."""
+        verdicts = self.presolve(sets)
+        for k in np.flatnonzero(verdicts == UNDECIDED):
+            verdicts[k] = self._completes(sets[k])
+        return verdicts == ALLOWED
+
+    def presolve(self, sets: Sets) -> Ints:
+        """FORBIDDEN, ALLOWED or UNDECIDED for each set, with no query."""
+        verdicts = (allowed := self.model.constraints.allow(sets)).astype(np.int64)
+        if self._presolver is not None:
+            verdicts[allowed] = self._presolver.decide(sets[allowed])
+        return verdicts
+
+    def without_utility(self) -> "Oracle":
+        """With no products, the MILP is as small as it can be."""
+        model = ChoiceModel.from_terms(np.zeros(self.model.size), (), (), self.model.constraints)
+        return Oracle(self.solver, model)
+
+    @cached_property
+    def _presolver(self) -> Presolver | None:
+        return Presolver(self._block) if self._block else None
+
+    @cached_property
+    def _block(self) -> "Block | None":
+        return _read(self.model.constraints)
+
+    @cached_property
+    def _checker(self) -> "Query":
+        return self.without_utility().open(-1).query
+
+    def _completes(self, sites: Sets) -> bool:
+        """Whether the solver has values for the block that still pass with the integers rounded."""
+        block = self._block
+        assert block is not None
+
+        def solve(pinned: Sets, values: Floats) -> Floats | None:
+            lower, upper = (np.where(pinned, values, end) for end in (block.lower, block.upper))
+            with self.solving(self._checker) as seconds:
+                found = self._checker.complete(lower, upper, seconds)
+            return None if found is None else np.where(block.integer, found.round(), found)
+
+        count = len(block.lower)
+        values = solve(np.arange(count) < len(sites), np.resize(sites, count))
+        if values is not None and (row := block.broken_row(values)):
+            values = solve(block.integer, values)
+            if values is None or block.broken_row(values):
+                raise SolverError(
+                    f"{row} holds only within the solver's tolerance; "
+                    "rescale it, or bound its variables more tightly"
+                )
+        return values is not None
+
+    @contextmanager
+    def solving(self, query: "Query") -> Iterator[float]:
+        """Surrounds each query, and gives the seconds that it may take."""
+        check_deadline()
+        if self.solver.write_queries is not None:
+            name, content = query.as_file(self.solver.query_format)
+            write_whole(Path(self.solver.write_queries, name), content)
+        self.solves += 1
+        with _plain_errors():
+            # The solver's clock must run out after ours, or a time limit would look like a fault.
+            yield max(seconds_left(), 0) + 0.05
+
+
+@dataclass(eq=False)
+class CellEnumerator:
+    """The points of one cell. All are allowed, but callers test the threshold and parities."""
+
+    oracle: Oracle
+    query: "Query"
+
+    def exclude(self, points: Sets, radius: int = 0) -> None:
+        """Rule out these points, and all that are `radius` flips or fewer from one."""
+        self.query.exclude(points, radius)
+
+    def raise_threshold(self, threshold: float) -> None:
+        self.query.raise_threshold(self.oracle.lowered(threshold))
+
+    def ask(self) -> Sets:
+        """New points, or none once the solver has proved that none is left."""
+        oracle = self.oracle
+        for _ in range(_MOST_FALSE_POINTS):
+            with oracle.solving(self.query) as seconds:
+                found = self.query.ask(seconds)
+            allowed = oracle.allow(found[:, : oracle.model.size])
+            if allowed.any() or not len(found):
+                return found[allowed]
+        rows = oracle.model.constraints
+        used = rows.weights @ found[0, : rows.size]
+        broken = np.flatnonzero(used != used.clip(*rows.bounds))
+        raise SolverError(
+            f"solver {oracle.solver.name!r} keeps returning sets that break "
+            f"{f'constraints[{broken[0]}]' if len(broken) else 'the custom constraints'} "
+            "by less than its tolerance; round or rescale the weights"
+        )
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    from qrgame.models.block import BadRow
+    from qrgame.models.solvers import SolverFault, Undecided
+
+    try:
+        yield
+    except BadRow as fault:
+        raise InputError(f"custom_constraints: {fault}") from None
+    except SolverFault as fault:
+        raise SolverError(str(fault)) from fault
+    except Undecided as undecided:
+        check_deadline()
+        raise SolverError(
+            f"{undecided}. Skipping or redrawing it would bias the sample: "
+            "give the solver more time, or use another sampler"
+        ) from None
