@@ -9,7 +9,7 @@ from qrgame.game.game import Game
 from qrgame.game.names import some
 from qrgame.game.schema import check_spec
 from qrgame.runtime.errors import InputError
-from qrgame.runtime.files import write_whole
+from qrgame.runtime.files import write_output
 
 
 def read_json(path: str | Path) -> Any:
@@ -35,10 +35,10 @@ def load_game(path: str | Path) -> Game:
 
 
 def save_game(game: Game, path: str | Path) -> None:
-    """Write a game file. If that fails, an earlier file at the path is left as it was."""
+    """Write a game file. It replaces only another game, and if it fails, that is left as it was."""
     if game.constraints.custom is not None:
         raise InputError("custom_constraints: a game file cannot hold Python code")
-    write_whole(path, game_text(game))
+    write_output(path, game_text(game), "game")
 
 
 def game_text(game: Game) -> str:

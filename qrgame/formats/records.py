@@ -27,15 +27,16 @@ from qrgame.game.records import Records
 from qrgame.game.schema import MAX_SITES, SiteDetails
 from qrgame.runtime.errors import InputError
 
+Paths = str | Path | Sequence[str | Path]
 MAX_CELLS = 1_000_000_000
 """Sets times sites: a byte each."""
 
 
 def read_records(
-    visits: str | Path,
+    visits: Paths,
     *,
-    rewards: str | Path | None = None,
-    closed: str | Path | None = None,
+    rewards: Paths | None = None,
+    closed: Paths | None = None,
     features: str | Path | None = None,
     sites: str | Path | None = None,
     county: Sequence[str] = (),
@@ -97,7 +98,7 @@ def read_records(
 
 
 def read_held_out(
-    path: str | Path, like: Records, rewards: str | Path | None = None, **reading: Any
+    path: str | Path, like: Records, rewards: Paths | None = None, **reading: Any
 ) -> Records:
     """A second file of visits, on the sites of `like`, given the options that it was read with.
 
@@ -119,16 +120,30 @@ def read_held_out(
 
 
 def _table(
-    path: str | Path | None, columns: Mapping[str, str], *shapes: list[str], empty: bool = False
+    path: Paths | None, columns: Mapping[str, str], *shapes: list[str], empty: bool = False
 ) -> Table | None:
     if not path:
         return None
+    if not isinstance(path, str | Path):
+        return _joined([_table(each, columns, *shapes, empty=empty) for each in path])
     own = {name: title for name, title in columns.items() if name in shapes[0]}
     with opened(path) as file:
         return find_table(path, sheets(path, file), shapes, own, empty)
 
 
-def _history(path: str | Path | None, columns: Mapping[str, str]) -> Table | None:
+def _joined(tables: list[Any]) -> Table:
+    titles = {name: title for table in tables for name, title in table.titles.items()}
+    columns = {
+        name: [
+            cell for table in tables for cell in table.columns.get(name, [""] * len(table.lines))
+        ]
+        for name in dict.fromkeys(name for table in tables for name in table.columns)
+    }
+    lines = [line for table in tables for line in table.lines]
+    return Table(" and ".join(str(table.path) for table in tables), columns, titles, lines)
+
+
+def _history(path: Paths | None, columns: Mapping[str, str]) -> Table | None:
     table = _table(path, columns, ["period", "site", "reward"], ["period"])
     missing = {"site", "reward"} - table.columns.keys() if table else set()
     if len(missing) == 1:
@@ -136,7 +151,12 @@ def _history(path: str | Path | None, columns: Mapping[str, str]) -> Table | Non
     return table.long(["period"], "reward") if table and missing else table
 
 
-def _read_visits(path: str | Path, filters: Filters, columns: Mapping[str, str]) -> Visits:
+def _read_visits(path: Paths, filters: Filters, columns: Mapping[str, str]) -> Visits:
+    if not isinstance(path, str | Path):
+        if len(path) > 1:
+            tables = [_table(each, columns, list(SHAPES[0])) for each in path]
+            return plain_visits(_joined(tables), filters)
+        path = path[0]
     with opened(path) as file:
         # A download may be gigabytes long, and a damaged byte in a comment must not stop it.
         head = list(islice(file, HEADER_LINES))
@@ -154,7 +174,7 @@ def _read_visits(path: str | Path, filters: Filters, columns: Mapping[str, str])
 
 
 def _by_period(
-    path: str | Path, found: Visits, names: Names, history: Table | None, closures: Table | None
+    path: Paths, found: Visits, names: Names, history: Table | None, closures: Table | None
 ) -> dict[str, Any]:
     """The arguments of Records that have a row for each set or for each period."""
     visitor, period, site = found.rows.T

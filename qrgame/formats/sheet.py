@@ -15,7 +15,7 @@ from qrgame.game.names import Names, as_text, iso_date, some, standard_periods, 
 from qrgame.game.schema import SiteDetails
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
-from qrgame.runtime.files import write_whole
+from qrgame.runtime.files import check_output, write_whole
 
 
 def reward_names(game: Game) -> Names:
@@ -33,13 +33,20 @@ def sheet_periods(labels: Sequence[str]) -> list[str]:
 
 
 def check_replaceable(path: str | Path, periods: Sequence[str]) -> None:
-    """A sheet may replace an old sheet, but not a history, which may be the only copy."""
-    try:
-        table = read_table(path, "period", "site", "reward") if Path(path).is_file() else None
-    except InputError:
+    """Raise unless a sheet for these periods may be written there.
+
+    It may replace an older sheet, but not a history, which may be the only copy.
+    """
+    check_output(path, "sheet")
+    if not Path(path).is_file() or not Path(path).read_bytes().strip():
         return
-    old = set(table.columns["period"]) if table else set()
-    if table and old - set(periods) and (len(old) > 1 or "expected payout" not in table.columns):
+    try:
+        table = read_table(path, "period", "site", "reward", empty=True)
+        held = set(standard_periods(table.text("period"), path).values())
+    except InputError as error:
+        raise InputError(f"cannot write {path}: it may be a history ({error})") from None
+    is_one_sheet = len(held) == 1 and "expected payout" in table.columns
+    if not is_one_sheet and held - set(standard_periods(periods, "period").values()):
         raise InputError(
             f"cannot write {path}: it holds the rewards of other periods, which would be lost; "
             "write the sheet elsewhere and append it"
@@ -57,6 +64,7 @@ def write_sheet(
 
     `earned` is how often the crowd is expected to earn each, with the ends of a range or None.
     """
+    check_replaceable(path, sheet_periods(periods))
     details = game.details if game.rewards.on == "sites" else SiteDetails()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")

@@ -130,7 +130,7 @@ def as_list(value: Any) -> Any:
 
 
 def _name(value: Any) -> Any:
-    return label(value) if isinstance(value, tuple | np.generic) else value
+    return label(value) if isinstance(value, tuple | float | np.generic) else value
 
 
 def as_pairs(value: Any, info: Any) -> Any:

@@ -86,7 +86,9 @@ class LeaderKeys(TypedDict, total=False):
     cost: Values
 
 
-RouteKeys = TypedDict("RouteKeys", {"links": Iterable[Any], "from": Any, "to": Any})
+RouteKeys = TypedDict(
+    "RouteKeys", {"links": Iterable[Any], "from": Any, "to": Any, "trips": Any}, total=False
+)
 
 
 class GameKeys(TypedDict, total=False):

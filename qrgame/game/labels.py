@@ -28,7 +28,9 @@ def is_keyed(given: object) -> bool:
 
 
 def label(key: object) -> str:
-    """The name that a key, node or variable goes by: 7 is "7", and ("a", 1) is "(a, 1)"."""
+    """The name of a key, node or variable: 7 and 7.0 are "7", ("a", 1) is "(a, 1)"."""
+    if isinstance(key, float | np.floating) and float(key).is_integer():
+        return str(int(key))
     if isinstance(key, datetime):
         return str(key).removesuffix(" 00:00:00")
     return f"({', '.join(map(label, key))})" if isinstance(key, tuple) else str(key)
@@ -207,3 +209,37 @@ def links(network: Any) -> dict[str, tuple[Any, Any]]:
     if len(named) < len(edges):
         raise InputError("route.links: two links share a `site`; each direction needs its own")
     return named
+
+
+def trips(given: Any, nodes: Set[str]) -> Any:
+    """Rows (from, to, demand) from a table of them, keys (from, to), or a matrix of demand.
+
+    A matrix has a row for each origin. With no labels, it covers the numbered nodes in order.
+    """
+    if is_keyed(given):
+        if not all(isinstance(key, tuple) for key, _ in given.items()):
+            raise InputError(": each key must be a pair of nodes")
+        return [(*ends, demand) for ends, demand in given.items()]
+    if is_a(given, "pandas", "DataFrame"):
+        if set(given.columns) == {"from", "to", "demand"}:
+            return list(given[["from", "to", "demand"]].itertuples(index=False, name=None))
+        if not isinstance(given.columns, sys.modules["pandas"].RangeIndex) or given.columns.start:
+            if given.shape[1] == 3 and nodes.isdisjoint(map(label, given.columns)):
+                return list(given.itertuples(index=False, name=None))
+            return _demands(given.to_numpy(), given.index, given.columns)
+        given = given.to_numpy()
+    if not is_sparse(given) and not (isinstance(given, np.ndarray) and given.ndim == 2):
+        return given
+    is_matrix = given.shape == (len(nodes),) * 2 and all(map(str.isdecimal, nodes))
+    is_rows = given.shape[1:] == (3,) and not is_sparse(given)
+    if is_matrix == is_rows:
+        raise InputError(
+            ": give a list of [from, to, demand] rows, or a DataFrame with nodes on both axes"
+        )
+    in_order = sorted(nodes, key=int) if is_matrix else []
+    return _demands(given, in_order, in_order) if is_matrix else given.tolist()
+
+
+def _demands(matrix: Any, origins: Sequence[Any], destinations: Sequence[Any]) -> list[Any]:
+    matrix = matrix.toarray() if is_sparse(matrix) else matrix
+    return [(origins[i], destinations[j], matrix[i, j]) for i, j in np.argwhere(matrix)]

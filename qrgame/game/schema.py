@@ -169,6 +169,8 @@ def _links(value: Any, info: Any) -> Any:
         value = labels.links(value)
         if value.keys().isdisjoint(info.context.sites):
             raise ValueError("leave `sites` out, or give each edge its name as a `site` attribute")
+    elif is_a(value, "networkx.classes.reportviews", "EdgeView", "MultiEdgeView"):
+        raise ValueError("an undirected graph's edges have no direction; give the graph itself")
     elif is_a(value, "networkx.classes.reportviews", "OutEdgeView"):
         value = [edge[:2] for edge in value]
     elif is_a(value, "pandas", "DataFrame"):
@@ -176,10 +178,26 @@ def _links(value: Any, info: Any) -> Any:
     return as_list(by_label(value, info.context.sites, ""))
 
 
+def _trips(value: Any, info: Any) -> Any:
+    return labels.trips(value, {node for link in info.data.get("links", ()) for node in link})
+
+
+Trip = tuple[Name, Name, Annotated[Number, Field(ge=0)]]
+
+
 class RouteSpec(Section):
     links: Annotated[list[tuple[Name, Name]], BeforeValidator(_links)]
-    source: Name = Field(alias="from")
-    to: Name
+    source: Name | None = Field(None, alias="from")
+    to: Name | None = None
+    trips: Annotated[list[Trip], Field(min_length=1), BeforeValidator(_trips)] | None = None
+    """Rows of origin, destination and demand."""
+
+    @model_validator(mode="after")
+    def _one_way_to_say_where(self) -> Self:
+        ends = sum(end is not None for end in (self.source, self.to))
+        if ends != (0 if self.trips else 2):
+            raise ValueError("give either `from` and `to`, or `trips`")
+        return self
 
 
 class SiteDetails(Section):
