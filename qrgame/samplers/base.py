@@ -6,12 +6,17 @@ from typing import Literal, Protocol, get_args
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import stdtrit
 
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Sets
 
 Guarantee = Literal["exact", "bounded", "heuristic"]
 """From strongest to weakest."""
+_UNSEEN = 3.0
+"""The rule of three: an event that n draws did not show has a chance below 3 / n, at 95%."""
+_MOST_REPLICATES = 10
+"""With this many, Student's t is within a sixth of the normal quantile."""
 
 
 def weaker(one: Guarantee, other: Guarantee) -> Guarantee:
@@ -28,6 +33,12 @@ class Assurance:
     risk: float = 0.0
     """The chance that a step on which `delta` rests went wrong."""
     milp_solves: int = 0
+    hashed_queries: int = 0
+    """How many of `milp_solves` held a parity."""
+    scanned_cells: int = 0
+    """Hashed cells that were listed without the solver."""
+    hashed_sites: int = 0
+    """The size of the core that was hashed. The other sites were filled in by rejection."""
     doubts: tuple[str, ...] = ()
     """A sentence for each of the sampler's own checks that failed."""
     sampler: str = ""
@@ -42,15 +53,14 @@ class Draws(Assurance):
     sets: Sets
 
     def as_estimate(self, model: ChoiceModel) -> "Estimate":
-        """The draws' plain mean, in as many equal replicates as divide them, up to ten."""
+        """The draws' plain mean, in as many equal replicates as divide them."""
         count = len(self.sets)
-        parts = next((k for k in range(10, 1, -1) if count % k == 0), count)
-        share = np.full(count // parts, parts / count)
+        parts = next((k for k in range(_MOST_REPLICATES, 1, -1) if count % k == 0), count)
+        shares = np.full(count // parts, parts / count)
+        replicates = [model.moments(part, shares) for part in np.split(self.sets, parts)]
         return Estimate(
             model=model,
-            replicates=np.array(
-                [model.moments(part, share) for part in np.split(self.sets, parts)]
-            ),
+            replicates=np.array(replicates),
             sets=self.sets,
             weights=np.full(count, 1 / count),
             resolution=1 / count,
@@ -86,14 +96,16 @@ class Estimate(Assurance):
     @cached_property
     def moment_errors(self) -> Floats:
         """Standard errors, such that about 95% of the moments lie within two of the truth."""
+        if self.errors is not None:
+            return self.errors
+        if self.guarantee == "exact":
+            return np.zeros(len(self.moments))
         count = len(self.replicates)
-        if self.errors is not None or self.guarantee == "exact":
-            return np.zeros(len(self.moments)) if self.errors is None else self.errors
         if count < 2:
             return np.full(len(self.moments), np.nan)
-        student = 1 + 1.2 / (count - 1) + 4.2 / (count - 1) ** 2.7  # t / 2 at 97.5%, roughly
-        spread = student * self.replicates.std(axis=0, ddof=1) / np.sqrt(count)
-        return np.hypot(spread, 1.5 * self.resolution)
+        spread = self.replicates.std(axis=0, ddof=1) / np.sqrt(count)
+        half_width = np.hypot(stdtrit(count - 1, 0.975) * spread, _UNSEEN * self.resolution)
+        return half_width / 2
 
     @property
     def visit_rates(self) -> Floats:
