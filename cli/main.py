@@ -70,6 +70,7 @@ def main() -> None:
     """Find a leader's best rewards when followers choose, noisily, among sets of sites."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the locale lacks is no failure
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # idle threads would only slow the start
     gc.set_threshold(100_000)  # or collections take a fifth of the time spent on imports
 
 

@@ -1,7 +1,6 @@
 """Options that several commands share, and what every command does with its options."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import wraps
@@ -152,7 +151,8 @@ def _oracle(
     scheduler: str | None = None,
     **settings: Any,
 ) -> Iterator["qrgame.XorSampler"]:
-    from qrgame.runtime.workers import LocalWorkers, dask_executor
+    from qrgame.runtime.cluster import dask_executor
+    from qrgame.runtime.workers import LocalWorkers
 
     # Workers start first, so that they load while this process does.
     with dask_executor(scheduler) if scheduler else LocalWorkers(workers) as executor:
@@ -218,7 +218,7 @@ def _optimiser(
         return qrgame.PaperSgd(**sgd, share_pools=share_pools) if paper else qrgame.Descent()
     if paper:
         raise InputError("--tolerance does not go with --paper, which always takes T steps")
-    return qrgame.Descent(tolerance=tolerance, small_loss=math.inf)
+    return qrgame.Descent(tolerance=tolerance)
 
 
 _optimiser_options = section(

@@ -10,7 +10,7 @@ FOLDERS = (
     "cli planning learning paper leader followers results optimise formats samplers oracle game "
     "runtime models data"
 )
-SAMPLERS = "selection reweighting baselines xor mcmc exact reduction base"
+SAMPLERS = "selection reweighting baselines xor envelope mcmc exact reduction base"
 
 
 def imports(path):

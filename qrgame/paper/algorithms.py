@@ -70,7 +70,7 @@ class PaperSgd:
             "exact": lambda sampler: sampler,
             "xor": lambda xor: _MeanOfDraws(replace(xor, pool_per_draw=not self.share_pools)),
         }
-        selector = problem.selector.each(lambda s: changes.get(s.name, _MeanOfDraws)(s))
+        selector = problem.selector.for_paper().each(lambda s: changes.get(s.name, _MeanOfDraws)(s))
         return replace(problem, selector=selector, branch=1, polish=False)
 
     def begin(self, rewards: Floats, gain: float) -> State:

@@ -19,9 +19,9 @@ import numba
 from numba.core.caching import NullCache
 from numba.core.compiler import CompileResult
 from numba.core.serialize import dumps
-from numba.misc.appdirs import user_cache_dir
+from platformdirs import user_cache_path
 
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.errors import InputError, QrgameError
 from qrgame.runtime.files import write_whole
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,6 +29,9 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(function: Function) -> Function:
     """Compile on first use, and cache under NUMBA_CACHE_DIR or the user's cache folder."""
+    config: Any = numba.config
+    if config.DISABLE_JIT:  # our loops count on machine integers, which wrap round
+        raise QrgameError("NUMBA_DISABLE_JIT is set, and qrgame runs only compiled; unset it")
     compiled: Any = numba.njit(nogil=True, error_model="numpy")(function)
     if not function.__closure__:  # the source does not say what a closure holds
         with suppress(OSError):
@@ -63,7 +66,7 @@ class _Cache(NullCache):
         arguments = [(str(each), getattr(each, "fields", ())) for each in signature]
         code = self.function.__code__.co_firstlineno, _ingredients(self.function.__module__)
         key = sha256(repr((tools, arguments, code)).encode()).hexdigest()[:32]
-        folder = Path(config.CACHE_DIR or user_cache_dir()) / "qrgame"
+        folder = Path(config.CACHE_DIR or user_cache_path()) / "qrgame"
         return folder / f"{self.function.__name__}-{key}"
 
 

@@ -1,8 +1,8 @@
 """A model without the sites that its constraints force, and the way back from its answers."""
 
 from dataclasses import replace
-from functools import lru_cache
 from typing import TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -14,23 +14,26 @@ Answer = TypeVar("Answer", Draws, Estimate)
 
 
 class Reduction:
-    """Each statistic of the whole model is one of the reduced model's, or always 0, or always 1."""
+    """Each statistic of the whole model is one of the reduced model's, or always 0, or always 1.
+
+    The two constants are numbered after the reduced model's statistics.
+    """
 
     def __init__(self, graph: Graph, rows: Constraints, free: Sets) -> None:
-        self._always, self._free, size = rows.forced[0], free, int(free.sum())
-        places, both = free.cumsum() - 1, free[graph.pairs].all(axis=1)
-        self._graph = Graph(size, places[graph.pairs[both]])
-        self._zero = zero = size + int(both.sum())
+        self._always = rows.forced[0]
+        self._free = free
+        size = int(free.sum())
+        places = free.cumsum() - 1
+        both_free = free[graph.pairs].all(axis=1)
+        self._graph = Graph(size, places[graph.pairs[both_free]])
+        self._zero = zero = size + int(both_free.sum())
         sites = np.where(free, places, zero + self._always)
+        # A pair with one end always visited is its other end; with one never visited, it is 0.
         ends = sites[graph.pairs]
         pairs = np.where((ends == zero).any(axis=1), zero, ends.min(axis=1, initial=zero + 1))
-        pairs[both] = np.arange(size, zero)
+        pairs[both_free] = np.arange(size, zero)
         self._sources = np.r_[sites, pairs]
-        weights, used = rows.weights[:, free], rows.weights @ (self._always & ~free)
-        least, most = (used + end(weights, 0).sum(axis=1) for end in (np.minimum, np.maximum))
-        binds = (least < rows.bounds[0]) | (most > rows.bounds[1])
-        lower, upper = (rows.lower - used)[binds], (rows.upper - used)[binds]
-        self._constraints = Constraints(weights[binds], lower, upper)
+        self._constraints = _binding_rows(rows, free)
 
     def reduce(self, model: ChoiceModel) -> ChoiceModel:
         sums = np.bincount(self._sources, model.parameters, self._zero + 2).astype(float)
@@ -49,15 +52,47 @@ class Reduction:
 
     def _spread(self, values: Floats, always: float) -> Floats:
         padded = np.zeros((*values.shape[:-1], self._zero + 2))
-        padded[..., :-2], padded[..., -1] = values, always
+        padded[..., :-2] = values
+        padded[..., -1] = always
         return padded[..., self._sources]
 
 
-@lru_cache(maxsize=256)  # samplers keep their plans for as long as they meet the same objects
+def _binding_rows(rows: Constraints, free: Sets) -> Constraints:
+    """The rows that some set of the free sites would break."""
+    weights = rows.weights[:, free]
+    used = rows.weights @ (rows.forced[0] & ~free)
+    least = used + np.minimum(weights, 0).sum(axis=1)
+    most = used + np.maximum(weights, 0).sum(axis=1)
+    binds = (least < rows.bounds[0]) | (most > rows.bounds[1])
+    return Constraints(weights[binds], (rows.lower - used)[binds], (rows.upper - used)[binds])
+
+
+_REDUCTIONS: WeakKeyDictionary[Constraints, WeakKeyDictionary[Graph, Reduction]] = (
+    WeakKeyDictionary()
+)
+"""Samplers keep their plans for as long as they meet the same objects. Each goes with its game."""
+
+
 def reduction(graph: Graph, rows: Constraints) -> Reduction | None:
     """None if no site is forced, or if a route or custom constraints need every site."""
     if rows.custom is not None or rows.route is not None or not rows:
         return None
     free = ~np.logical_or(*rows.forced)
     free[0] |= not free.any()  # a model needs a site
-    return None if free.all() else Reduction(graph, rows, free)
+    if free.all():
+        return None
+    by_graph = _REDUCTIONS.setdefault(rows, WeakKeyDictionary())
+    if graph not in by_graph:
+        by_graph[graph] = Reduction(graph, rows, free)
+    return by_graph[graph]
+
+
+def reduced(model: ChoiceModel) -> ChoiceModel:
+    smaller = reduction(model.graph, model.constraints)
+    return smaller.reduce(model) if smaller else model
+
+
+def restored(model: ChoiceModel, answer: Answer) -> Answer:
+    """An answer about reduced(model), as one about the model itself."""
+    smaller = reduction(model.graph, model.constraints)
+    return smaller.restore(model, answer) if smaller else answer

@@ -11,6 +11,7 @@ from distributed import LocalCluster
 
 import qrgame
 from qrgame.runtime import workers
+from qrgame.runtime.cluster import dask_executor
 from qrgame.runtime.errors import QrgameError
 
 ROOT = Path(qrgame.__file__).parents[1]
@@ -21,7 +22,8 @@ linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full and 
 
 def python(code, *arguments, environment=(), **keys):
     keys = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | keys
-    variables = os.environ | {"PYTHONPATH": str(ROOT)} | dict(environment)
+    paths = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables = os.environ | {"PYTHONPATH": paths} | dict(environment)
     command = [sys.executable, "-c", code, *map(str, arguments)]
     return subprocess.run(command, env=variables, timeout=200, **keys)
 
@@ -94,17 +96,17 @@ resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + {ro
 
 
 def test_a_cluster_with_no_workers(game):
-    hurry = "from qrgame.runtime import workers; workers.CLUSTER_PATIENCE_SECONDS = 1; "
+    hurry = "from qrgame.runtime import cluster; cluster.CLUSTER_PATIENCE_SECONDS = 1; "
     with LocalCluster(n_workers=0, **CLUSTER) as cluster:
         result = python(hurry + MAIN, "sample", *game, "--scheduler", cluster.scheduler_address)
     assert_one_line(result, "has no workers")
 
 
 def test_a_cluster_that_loses_its_last_worker(monkeypatch):
-    monkeypatch.setattr(workers, "CLUSTER_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr("qrgame.runtime.cluster.CLUSTER_PATIENCE_SECONDS", 1)
     with (
         LocalCluster(n_workers=1, **CLUSTER) as cluster,
-        workers.dask_executor(cluster.scheduler_address) as executor,
+        dask_executor(cluster.scheduler_address) as executor,
     ):
         cluster.sync(cluster.workers[0].close)
         with pytest.raises(QrgameError, match="has no workers"):
@@ -123,7 +125,8 @@ os.read(0, 1)"""
         job = f"""
 import os, time
 from qrgame.cli.main import main
-from qrgame.runtime.workers import dask_executor, run_all
+from qrgame.runtime.cluster import dask_executor
+from qrgame.runtime.workers import run_all
 
 @main.command()
 def job():
@@ -180,3 +183,16 @@ def test_compiled_code_is_reused_unless_damaged_or_stale(compiled, tmp_path):
 def test_a_cache_that_cannot_be_written(compiled, tmp_path):
     (tmp_path / "file").touch()
     assert compiled(tmp_path / "file/cache") == "4 0"
+
+
+@linux
+def test_an_empty_cache_variable_means_the_usual_folder(compiled, tmp_path):
+    variables = {"XDG_CACHE_HOME": "", "NUMBA_CACHE_DIR": "", "HOME": str(tmp_path / "home")}
+    python("from package.inner import inner; inner(1)", environment=variables, cwd=tmp_path)
+    assert len(list((tmp_path / "home/.cache/qrgame").iterdir())) == 1
+    assert not (tmp_path / "qrgame").exists()
+
+
+def test_compilation_switched_off(game):
+    result = python(MAIN, "evaluate", *game, environment={"NUMBA_DISABLE_JIT": "1"})
+    assert_one_line(result, "NUMBA_DISABLE_JIT")

@@ -20,9 +20,9 @@ from distributed import LocalCluster
 import qrgame
 from qrgame import InputError, LocalWorkers, PaperSgd, Solver, XorSampler
 from qrgame.oracle.queries import installed_solvers
-from qrgame.runtime.deadline import check_deadline, time_limit
+from qrgame.runtime.cluster import dask_executor
+from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import OutOfTime
-from qrgame.runtime.workers import dask_executor
 from tests.oracle.test_solvers import hard_query
 from tests.support.truth import Truth
 
@@ -205,14 +205,3 @@ def test_a_game_that_moves_out_of_reach_returns_its_best_rewards_so_far():
     assert solution.status == "out of reach" and "too strong" in solution.reason
     truth = Truth(game, "zero-sum")
     assert truth(solution.rewards) - truth.optimum < truth.gap / 2
-
-
-def test_an_oracle_that_far_overruns_its_prediction_hands_over(monkeypatch):
-    def never_ends(*_, **__):
-        while True:
-            check_deadline()
-
-    monkeypatch.setattr(XorSampler, "estimate", never_ends)
-    monkeypatch.setattr("qrgame.samplers.selection._GRACE_SECONDS", 0.0)
-    solution = qrgame.solve(qrgame.generate("patrol", 8), "zero-sum")
-    assert solution.sampler == "exact" and "overran" in solution.reason

@@ -1,10 +1,14 @@
 """One conformance suite for every sampler, and the choice between them."""
 
+import gc
 import math
+import time
+import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import qrgame
 from qrgame import ChoiceModel, Constraints, NoAllowedSet, OutOfReach, resolve
@@ -140,3 +144,51 @@ def test_the_choice_of_sampler(family, sites, auto, fastest):
 def test_where_nothing_reaches_the_error_names_a_heuristic():
     with pytest.raises(OutOfReach, match=r"(?s)xor: .*exact: .*perfect: .*--sampler tempered"):
         resolve("auto").draw(random_model(0, 116, density=1.0, strength=0.5), 1, rng())
+
+
+def test_the_clock_changes_neither_the_sampler_nor_its_answer(monkeypatch):
+    model = random_model(0, 8, strength=0.5)
+    prompt = resolve("auto").estimate(model, 256, rng())
+    hours = iter(range(0, 10**12, 3600))
+    monkeypatch.setattr(time, "monotonic", lambda: next(hours))
+    late = resolve("auto").estimate(model, 256, rng())
+    assert late.sampler == prompt.sampler == "xor"
+    assert (late.moments == prompt.moments).all()
+
+
+def test_a_sampler_that_gives_out_hands_over(monkeypatch):
+    def gives_out(*_, **__):
+        raise OutOfReach("it counted too many queries")
+
+    monkeypatch.setattr(qrgame.XorSampler, "estimate", gives_out)
+    estimate = resolve("auto").estimate(random_model(0, 6), 256, rng())
+    assert estimate.sampler == "exact" and "too many queries" in estimate.reason
+    with pytest.raises(OutOfReach, match="too many queries"):
+        resolve("xor").estimate(random_model(0, 6), 256, rng())
+
+
+def test_a_deleted_model_with_forced_sites_is_not_kept_alive():
+    closed = Constraints(np.eye(4)[:1], np.zeros(1), np.zeros(1))
+    model = ChoiceModel.from_terms([1, 2, 3, 4], [(0, 1)], [0.5], constraints=closed)
+    selector = resolve("fastest")
+    assert selector.estimate(model, 1, rng()).visit_rates[0] == 0
+    references = weakref.ref(model.graph), weakref.ref(closed)
+    del model, closed
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_samplers_multiply_on_one_thread_and_leave_the_callers_setting():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"}
+
+    class Watching(qrgame.ExactSampler):
+        def draw(self, model, count, rng):
+            seen.append(threads())
+            return super().draw(model, count, rng)
+
+    seen = []
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        resolve(Watching()).draw(random_model(0, 3), 1, rng())
+        assert seen == [{1}] and threads() == before
