@@ -29,7 +29,10 @@ def generate(family: str, sites: int | None, seed: int, output: Path | None) -> 
     modes. patrol and interdiction, whose follower takes a route, are for --game zero-sum.
     """
     from qrgame.formats.game_file import game_text
+    from qrgame.runtime.files import check_output
 
+    if output:
+        check_output(output, "game")
     game = qrgame.generate(family, sites, seed)
     if output:
         qrgame.save_game(game, output)

@@ -60,9 +60,10 @@ class Sectioned(click.Command):
     def _check_outputs(self, ctx: click.Context) -> None:
         """Refuse, before any long work, a path that cannot be written or is already in use."""
 
-        def paths(kind: click.Path) -> list[Path]:
-            values = [ctx.params[str(each.name)] for each in self.params if each.type is kind]
-            return [path for v in values for path in (v if isinstance(v, tuple) else [v]) if path]
+        def paths(kind: click.Path) -> Iterator[Path]:
+            for parameter in self.params:
+                if parameter.type is kind and (value := ctx.params[str(parameter.name)]):
+                    yield from value if isinstance(value, tuple) else [value]
 
         taken = {path.resolve() for path in paths(INPUT)}
         for path in paths(OUTPUT):
@@ -125,7 +126,11 @@ _oracle_options = section(
         metavar="KEY=VALUE",
         help="Passed through to the solver. Repeat it for more.",
     ),
-    click.option("--every-cell", is_flag=True, help="Send small cells to the solver too."),
+    click.option(
+        "--every-cell",
+        is_flag=True,
+        help="With --sampler xor or --paper: never scan a cell, however slow the solver is.",
+    ),
     click.option(
         "--write-queries",
         type=click.Path(file_okay=False, path_type=Path),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,9 @@ from qrgame.samplers.xor import XorSampler
 
 Entrant = tuple[Sampler, Optimiser]
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"
+"""Okabe and Ito's, which colour-blind readers can tell apart."""
+_NO_GAP = 1e-12
+"""A run that starts at the optimum has closed all of its gap."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,20 @@ class Curve:
     answer: Floats
     """Of what the optimiser would report by then: for the paper's, the mean of its iterates."""
 
+    def figures(self, best: Floats) -> dict[str, Any]:
+        loss = self.answer[:, -1] - best
+        gap = np.maximum(self.answer[:, 0] - best, _NO_GAP)
+        return {
+            "guarantee": self.guarantee,
+            "normalised_last": float(_normalised(self.last)[-1]),
+            "normalised": float(_normalised(self.answer)[-1]),
+            "loss_last": float(np.mean(self.last[:, -1] - best)),
+            "loss": float(loss.mean()),
+            "closed": float(1 - np.mean(loss / gap)),
+            "seconds": float(self.seconds[:, -1].mean()),
+            "milp_solves": self.milp_solves,
+        }
+
 
 @dataclass(frozen=True, eq=False)
 class Comparison:
@@ -48,22 +66,10 @@ class Comparison:
 
     def rows(self) -> list[dict[str, Any]]:
         """Means over the games. A loss is measured from the best objective that anyone reached."""
-        ends = [each[:, -1] for c in self.curves.values() for each in (c.last, c.answer)]
-        best = np.min([self.optima, *ends], axis=0)
-        return [
-            {
-                "sampler": name,
-                "guarantee": curve.guarantee,
-                "normalised_last": float(_normalised(curve.last)[-1]),
-                "normalised": float(_normalised(curve.answer)[-1]),
-                "loss_last": float(np.mean(curve.last[:, -1] - best)),
-                "loss": float(np.mean(loss := curve.answer[:, -1] - best)),
-                "closed": float(1 - np.mean(loss / np.maximum(curve.answer[:, 0] - best, 1e-12))),
-                "seconds": float(curve.seconds[:, -1].mean()),
-                "milp_solves": curve.milp_solves,
-            }
-            for name, curve in self.curves.items()
-        ]
+        lasts = [curve.last[:, -1] for curve in self.curves.values()]
+        answers = [curve.answer[:, -1] for curve in self.curves.values()]
+        best = np.min([self.optima, *lasts, *answers], axis=0)
+        return [{"sampler": name} | curve.figures(best) for name, curve in self.curves.items()]
 
     def save_plot(self, path: str | Path) -> None:
         """Draw the curves by iteration and by time, to a .png, .svg or .pdf file."""
@@ -111,46 +117,62 @@ def compare(
     if not games or not entrants or points < 2:
         raise InputError("a comparison needs a game, a sampler and two points or more")
     scorer = resolve("fastest", xor)
-    optima = [solve(game, kind, sampler=scorer, seed=seed).objective for game in games]
-    curves, refusals, sign = {}, {}, -1 if kind == "payoff" else 1
-    for number, (name, (sampler, optimiser)) in enumerate(entrants.items()):
-        runs, scores = [], []
+    judges = [_Judge(game, kind, scorer) for game in games]
+    optima = [judge(solve(judge.game, kind, sampler=scorer, seed=seed).rewards) for judge in judges]
+    curves = {}
+    refusals = {}
+    for number, (name, entrant) in enumerate(entrants.items()):
+        runs = []
         try:
             for done, game in enumerate(games):
                 progress((number + done / len(games)) / len(entrants), name)
-                first = game.response(game.followers[0], game.rewards.initial)
-                sampler.cost(first, stream(seed))  # `xor` would otherwise try for ever
-                runs.append(
-                    solve(game, kind, sampler=sampler, optimiser=optimiser, seed=seed, polish=False)
-                )
-                if runs[-1].status == "out of reach":
-                    raise OutOfReach(runs[-1].reason)
-                scores.append(
-                    _score(game, kind, runs[-1], scorer, isinstance(optimiser, PaperSgd), points)
-                )
+                runs.append(_run(game, kind, entrant, seed))
+            curves[name] = _curve(runs, judges, isinstance(entrant[1], PaperSgd), points)
         except OutOfReach as refusal:
             refusals[name] = str(refusal)
-            continue
-        milp_solves = float(np.mean([run.milp_solves for run in runs]))
-        curves[name] = Curve(runs[0].guarantee, milp_solves, *np.transpose(scores, (2, 0, 1)))
-    return Comparison(sign * np.array(optima), curves, refusals)
+    return Comparison(np.array(optima), curves, refusals)
 
 
-def _score(
-    game: Game, kind: str, run: Solution, scorer: Sampler, averaged: bool, points: int
-) -> Floats:
-    """Rows of (iteration, seconds, objective of the iterate, objective of the answer)."""
-    scores = {}
-    iterates = np.array([*(step.rewards for step in run.trace), run.last_rewards])
-    seconds = [0.0, *(step.seconds for step in run.trace)]
+class _Judge:
+    """One game's objective, lower being better. Runs share their start, which is scored once."""
 
-    def objective(rewards: Floats) -> float | None:
-        if rewards.tobytes() not in scores:
-            scores[rewards.tobytes()] = evaluate(game, rewards, kind, sampler=scorer).objective
-        return -(scores[rewards.tobytes()] or 0) if kind == "payoff" else scores[rewards.tobytes()]
+    def __init__(self, game: Game, kind: str, scorer: Sampler) -> None:
+        self.game = game
+        self._evaluate = partial(evaluate, game, kind=kind, sampler=scorer)
+        self._sign = -1 if kind == "payoff" else 1
+        self._scores: dict[bytes, float] = {}
 
-    rows = []
-    for t in np.linspace(0, len(run.trace), points).round().astype(int):
-        answer = iterates[1 : t + 1].mean(axis=0) if averaged and t else iterates[t]
-        rows.append((t, seconds[t], objective(iterates[t]), objective(answer)))
-    return np.array(rows, dtype=float)
+    def __call__(self, rewards: Floats) -> float:
+        if (key := rewards.tobytes()) not in self._scores:
+            objective = self._evaluate(rewards).objective
+            self._scores[key] = np.nan if objective is None else self._sign * objective
+        return self._scores[key]
+
+
+def _run(game: Game, kind: str, entrant: Entrant, seed: int) -> Solution:
+    sampler, optimiser = entrant
+    # A named sampler would try for a long time where its prediction refuses at once.
+    sampler.cost(game.response(game.followers[0], game.rewards.initial), stream(seed))
+    run = solve(game, kind, sampler=sampler, optimiser=optimiser, seed=seed, polish=False)
+    if run.status == "out of reach":
+        raise OutOfReach(run.reason)
+    return run
+
+
+def _curve(runs: list[Solution], judges: list[_Judge], averaged: bool, points: int) -> Curve:
+    scores = []
+    for run, judge in zip(runs, judges, strict=True):
+        iterates = np.array([*(step.rewards for step in run.trace), run.last_rewards])
+        seconds = [0.0, *(step.seconds for step in run.trace)]
+        for t in np.linspace(0, len(run.trace), points).round().astype(int):
+            answer = iterates[1 : t + 1].mean(axis=0) if averaged and t else iterates[t]
+            scores.append((t, seconds[t], judge(iterates[t]), judge(answer)))
+    iterations, times, lasts, answers = np.transpose(scores).reshape(-1, len(runs), points)
+    return Curve(
+        guarantee=runs[0].guarantee,
+        milp_solves=float(np.mean([run.milp_solves for run in runs])),
+        iterations=iterations,
+        seconds=times,
+        last=lasts,
+        answer=answers,
+    )

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from qrgame.runtime.errors import InputError
-from qrgame.runtime.files import write_whole
+from qrgame.runtime.files import check_output, write_output
 
 
 def blank_figure(path: str | Path) -> Any:
     """Raises if no figure could be saved at `path`, so that callers can ask before long work."""
     if Path(path).suffix.lower() not in (".png", ".svg", ".pdf"):
         raise InputError(f"{path}: a figure's name must end in .png, .svg or .pdf")
+    check_output(path, "figure")
     try:
         from matplotlib.figure import Figure
     except ImportError:
@@ -22,4 +23,4 @@ def blank_figure(path: str | Path) -> Any:
 def write_figure(figure: Any, path: str | Path) -> None:
     picture = BytesIO()
     figure.savefig(picture, format=Path(path).suffix[1:].lower())
-    write_whole(path, picture.getvalue())
+    write_output(path, picture.getvalue(), "figure")

@@ -58,7 +58,8 @@ def _avicaching(names: list[str], rng: Generator) -> Keys:
     """Appendix B.2's sizes, target and rewards. Its follower is not public; this one is made up."""
     size = len(names)
     remote = rng.permutation(size) < round(size * 50 / 116)
-    draws, weaken = rng.random((size, size)), min(116 / size, 1)
+    draws = rng.random((size, size))
+    weaken = min(116 / size, 1)  # so that a larger game is no more strongly coupled
     pairs = np.where(np.outer(remote, remote), 0.01 + 0.01 * draws, -0.01 * draws)
     pairs = weaken * np.where(np.outer(~remote, ~remote), -0.01 - 0.01 * draws, pairs)
     np.fill_diagonal(pairs, np.where(remote, 0.05, -0.05) * draws.diagonal())
@@ -90,7 +91,8 @@ def _county(names: list[str], rng: Generator, visits: float = 4.5) -> Keys:
 
 def _trips(names: list[str], rng: Generator) -> Keys:
     """A county whose followers visit exactly four sites, within eight hours."""
-    visits, hours = min(4, len(names)), rng.uniform(0.5, 4, len(names)).round(1)
+    visits = min(4, len(names))
+    hours = rng.uniform(0.5, 4, len(names)).round(1)
     rows = [
         {"weights": np.ones(len(names)), "lower": visits, "upper": visits},
         {"weights": hours, "upper": max(8, np.sort(hours)[:visits].sum().round(1))},
@@ -144,7 +146,8 @@ def _rival_tours(names: list[str], rng: Generator) -> Keys:
     within = (interaction * (tours[:, None] == tours)).sum(axis=1)
     lengths = np.bincount(tours)[tours]
     even = (32 - np.bincount(tours, within)[tours]) / lengths
-    even += (wobble := rng.normal(0, 0.2, size)) - np.bincount(tours, wobble)[tours] / lengths
+    wobble = rng.normal(0, 0.2, size)
+    even += wobble - np.bincount(tours, wobble)[tours] / lengths
     return {
         "follower": {
             "utility": (even - 6 * tours / lengths).round(4),
@@ -172,3 +175,4 @@ _FAMILIES: dict[str, tuple[Callable[[list[str], Generator], Keys], int, int]] = 
     "trips": (_trips, 40, 1000),
     "rival-tours": (_rival_tours, 30, 300),
 }
+"""Each family's maker, its usual number of sites, and the most."""
