@@ -34,11 +34,16 @@ class Dialect(NamedTuple):
     native: bool = False
     """Whether `interface` is in pyomo.contrib.solver, and not only in the legacy factory."""
     large_options: Mapping[str, Any] = {}
+    minimising: Mapping[str, Any] = {}
+    """In place of `options`, for a model that has a real objective."""
 
 
 # The gaps are endless because the first point will do. A pool is proved complete by an
 # infeasible query, so the time goes into proofs, where heuristics and restarts cannot help.
 ANY_GAP = 1e20
+# The rules' MILP only proposes plans, which are then scored: it needs no long proof.
+SMALL_GAP = 5e-4
+MOST_NODES = 500
 DIALECTS = {
     "highs": Dialect(
         "highs",
@@ -63,6 +68,20 @@ DIALECTS = {
         },
         native=True,
         large_options={"mip_pscost_minreliable": 1},  # strong branching pays only in deep trees
+        minimising={
+            "presolve": "off",
+            "output_flag": False,
+            "parallel": "off",
+            "mip_abs_gap": SMALL_GAP,
+            "mip_max_nodes": MOST_NODES,
+            "mip_feasibility_tolerance": 1e-9,
+            "mip_heuristic_run_feasibility_jump": False,
+            "mip_heuristic_run_rins": False,
+            "mip_heuristic_run_rens": False,
+            "mip_heuristic_run_root_reduced_cost": False,
+            "mip_allow_restart": False,
+            "mip_detect_symmetry": False,
+        },
     ),
     "gurobi": Dialect(
         "gurobi_persistent",
@@ -71,23 +90,37 @@ DIALECTS = {
         {"Threads": 1, "MIPGapAbs": ANY_GAP, "PoolSearchMode": 2}
         | {"PoolSolutions": 32, "SolutionLimit": 32},
         native=True,
+        minimising={"Threads": 1, "MIPGapAbs": SMALL_GAP},
     ),
     "cplex": Dialect(
         "cplex_direct",
         "pip install cplex",
         "timelimit",
         {"threads": 1, "mip_tolerances_absmipgap": ANY_GAP},
+        minimising={"threads": 1, "mip_tolerances_absmipgap": SMALL_GAP},
     ),
     "scip": Dialect(
-        "scip_direct", "pip install pyscipopt", "limits/time", {"limits/solutions": 1}, native=True
+        "scip_direct",
+        "pip install pyscipopt",
+        "limits/time",
+        {"limits/solutions": 1},
+        native=True,
+        minimising={"limits/absgap": SMALL_GAP},
     ),
     "cbc": Dialect(
         "cbc",
         "put the cbc program on the PATH",
         "sec",
         {"allowableGap": ANY_GAP, "preprocess": "off"},  # it has lost sets
+        minimising={"allowableGap": SMALL_GAP, "preprocess": "off"},
     ),
-    "glpk": Dialect("glpk", "put the glpsol program on the PATH", "tmlim", {"mipgap": ANY_GAP}),
+    "glpk": Dialect(
+        "glpk",
+        "put the glpsol program on the PATH",
+        "tmlim",
+        {"mipgap": ANY_GAP},
+        minimising={"mipgap": SMALL_GAP},
+    ),
 }
 _CPLEX_INTERRUPTED = (113, 114)
 _MAY_HOLD_A_POINT = ("optimal", "feasible", "maxTimeLimit", "maxIterations", "maxEvaluations")
@@ -98,12 +131,15 @@ _one_solve_at_a_time = threading.Lock()
 class Session:
     """One solver object, kept for a run of queries on one model."""
 
-    def __init__(self, name: str, options: Mapping[str, Any], large: bool = False) -> None:
+    def __init__(
+        self, name: str, options: Mapping[str, Any], large: bool = False, minimise: bool = False
+    ) -> None:
         self.name, self.own_options = name, list(options)
         self.dialect = DIALECTS.get(name) or Dialect(name, "see Pyomo's list of solvers", "", {})
         # Any route to HiGHS needs its settings, or presolve would be on.
         ours = DIALECTS["highs"] if "highs" in name else self.dialect
-        self.options = {**ours.options, **(ours.large_options if large else {}), **options}
+        usual = ours.minimising if minimise else ours.options
+        self.options = {**usual, **(ours.large_options if large else {}), **options}
         with _one_solve_at_a_time, _quiet():
             self.solver = _open(self.dialect)
             if "highs" in name:
