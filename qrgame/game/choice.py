@@ -63,6 +63,22 @@ def _codes(size: int, pairs: ArrayLike) -> Ints:
     return ends.min(axis=1) * size + ends.max(axis=1)
 
 
+class Cases(NamedTuple):
+    """What followers are given before they choose: a trip, a size of set, or both.
+
+    Each case has constraints of its own, and so its own Z. For a model with several, log Z and
+    the moments are means over the cases, by share.
+    """
+
+    shares: Floats
+    trips: Ints | None = None
+    """Each case's source and sink, which stand in for the route's."""
+    sizes: Ints | None = None
+
+
+ONE_CASE = Cases(shares=np.ones(1))
+
+
 @dataclass(frozen=True, eq=False)
 class Constraints:
     """lower <= weights @ x <= upper, and whatever `custom` adds to the oracle's Pyomo block.
@@ -75,13 +91,65 @@ class Constraints:
     upper: Floats
     custom: Callable[[Any], None] | None = None
     route: Route | None = None
+    cases: Cases = ONE_CASE
 
     @classmethod
     def none(cls, size: int) -> "Constraints":
         return cls(np.zeros((0, size)), np.zeros(0), np.zeros(0))
 
     def __bool__(self) -> bool:
-        return len(self.lower) > 0 or self.custom is not None or self.route is not None
+        return bool(len(self.lower) or self.custom is not None or self.route or self.mixed)
+
+    @property
+    def mixed(self) -> bool:
+        """Whether there are several cases. Most samplers take only one at a time."""
+        return len(self.cases.shares) > 1
+
+    def case(self, number: int) -> "Constraints":
+        """One case alone. Its size, if given, is one more row."""
+        _, trips, sizes = self.cases
+        alone = replace(self, cases=ONE_CASE)
+        if self.route is not None and trips is not None:
+            source, sink = trips[number].tolist()
+            alone = replace(alone, route=replace(self.route, source=source, sink=sink))
+        if sizes is None:
+            return alone
+        return replace(
+            alone,
+            weights=np.vstack([self.weights, np.ones(self.size)]),
+            lower=np.append(self.lower, sizes[number]),
+            upper=np.append(self.upper, sizes[number]),
+            cases=ONE_CASE._replace(sizes=sizes[[number]]),
+        )
+
+    @property
+    def trips(self) -> Ints:
+        """Each case's source and sink, if there is a route."""
+        assert self.route is not None
+        one = np.array([[self.route.source, self.route.sink]])
+        return one if self.cases.trips is None else self.cases.trips
+
+    def usable_links(self, closed: Sets) -> Sets:
+        """The links that may lie on the way of some trip. It refuses a trip that has no way."""
+        assert self.route is not None
+        usable, possible = self.route.usable(self.trips, closed)
+        if not possible.all():
+            raise self.no_set(int(possible.argmin()))
+        return usable
+
+    def no_set(self, number: int = 0) -> NoAllowedSet:
+        """The error for a case that allows no set. It names the keys that are at odds."""
+        case = self.case(number) if self.mixed else self
+        sized = case.cases.sizes is not None
+        size = f" of size {case.lower[-1]:g}" if sized else ""
+        if case.route is None:
+            message = f"sizes: no set{size} meets the constraints"
+            return NoAllowedSet(message) if sized else NoAllowedSet()
+        ruled = len(case.lower) > sized or case.custom is not None
+        return NoAllowedSet(
+            f"{'sizes' if sized else 'route'}: no path{size} leads {case.route.trip_name()}"
+            + " and meets the constraints" * ruled
+        )
 
     @cached_property
     def bounds(self) -> tuple[Floats, Floats]:
@@ -91,6 +159,8 @@ class Constraints:
 
     def allow(self, sets: Sets) -> Sets:
         """Which sets meet the rows and the route. Only the oracle can see `custom`."""
+        if self.mixed:
+            return np.any([self.case(k).allow(sets) for k in range(len(self.cases.shares))], axis=0)
         lower, upper = self.bounds
         used = sets @ self.weights.T if len(lower) else np.zeros((len(sets), 0))
         allowed = np.all((used >= lower) & (used <= upper), axis=1)

@@ -1,24 +1,24 @@
 """A game: sites, followers, the leader's rewards and, for distribution matching, a target."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Unpack
 
 import numpy as np
 
 from qrgame.game.choice import ChoiceModel, Constraints, Graph
 from qrgame.game.fields import filled, shaped
-from qrgame.game.followers import Follower, by_size, check_size, read_followers, read_utility
+from qrgame.game.followers import (
+    Follower,
+    by_case,
+    check_size,
+    read_constraints,
+    read_types,
+    read_utility,
+)
 from qrgame.game.keys import GameKeys, RewardsLike
 from qrgame.game.rewards import Rewards, read_rewards
-from qrgame.game.route import Route
-from qrgame.game.schema import (
-    LeaderSpec,
-    RouteSpec,
-    SiteDetails,
-    UtilitySpec,
-    check_spec,
-    linear_rows,
-)
+from qrgame.game.schema import GameSpec, LeaderSpec, SiteDetails, UtilitySpec, check_spec
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.errors import InputError, NoRewardWeight
 
@@ -43,8 +43,8 @@ class Game:
     """
 
     sites: tuple[str, ...]
-    followers: tuple[Follower, ...]
-    """Each has a `name`, a `share` and its `model` with no rewards. `sizes` make one per size."""
+    types: tuple[Follower, ...]
+    """Each has a `name`, a `share` and its `model` with no rewards, for all its trips and sizes."""
     rewards: Rewards
     """Their `names`, `shape` and `limits`, and the `present` ones."""
     constraints: Constraints
@@ -52,31 +52,42 @@ class Game:
     """Followers in a period."""
 
     def __init__(self, /, **keys: Unpack[GameKeys]) -> None:
+        self._read(keys, constraints=None)
+
+    def _read(self, keys: Any, constraints: Constraints | None) -> None:
         custom = keys.pop("custom_constraints", None)
         if custom is not None and not callable(custom):
             raise InputError("custom_constraints: must be a function of a Pyomo block")
-        self.spec = spec = check_spec(keys)
+        spec = check_spec(keys)
         self.sites = tuple(spec.sites)
         self.details = (spec.site_details or SiteDetails()).of(len(spec.sites), "site_details")
-        rows = linear_rows(spec.constraints, (len(spec.sites),), "constraints")
-        route = _read_route(spec.route, len(spec.sites)) if spec.route else None
-        self.constraints = Constraints(*rows, custom, route)
+        self.constraints = read_constraints(spec, custom) if constraints is None else constraints
+        self.spec = _with_crowd(spec)
+        self.crowd = self.spec.crowd or 1.0
         self.rewards = read_rewards(spec)
-        self.crowd = spec.crowd or 1.0
-        followers = read_followers(spec, self.constraints, self.rewards.shape)
+        types = read_types(spec, self.constraints, self.rewards.shape)
         leader = spec.leader or LeaderSpec()
         valued = UtilitySpec.model_construct(pairs=leader.pairs)
         values = read_utility(valued, spec.sites, self.constraints, "leader")
         # Followers share one graph, which the target's contains, so their moments line up.
-        self.graph = _union(self.rewards.graph, values.graph, *(f.model.graph for f in followers))
-        followers = [replace(each, model=each.model.on_graph(self.graph)) for each in followers]
-        self.followers = by_size(followers, spec.followers or [spec.follower])
+        self.graph = _union(self.rewards.graph, values.graph, *(each.model.graph for each in types))
+        self.types = tuple(replace(each, model=each.model.on_graph(self.graph)) for each in types)
         self.leader = _read_leader(leader, values.on_graph(self.graph), self.rewards.shape)
         self.rewarded: Ints = np.r_[
             np.arange(len(self.sites)), self.graph.positions(self.rewards.graph.pairs)
         ]
         """Where the columns of `rewards.theta` stand among a follower's parameters."""
         self.target = self._read_target()
+
+    @cached_property
+    def followers(self) -> tuple[Follower, ...]:
+        """The `types`, with one for each size and each trip."""
+        return by_case(self.types)
+
+    @property
+    def sized(self) -> bool:
+        """Whether some type has `sizes`."""
+        return any(each.model.constraints.cases.sizes is not None for each in self.types)
 
     def __repr__(self) -> str:
         return f"<Game: {len(self.sites)} sites, rewards on {self.rewards.on}>"
@@ -91,7 +102,10 @@ class Game:
         """A game like this one, with these top-level keys in place of its own."""
         kept = {key: getattr(self.spec, key) for key in self.spec.model_fields_set}
         merged: Any = {"custom_constraints": self.constraints.custom, **kept, **keys}
-        game = Game(**merged)
+        # Samplers keep their plans for as long as they meet the same constraints.
+        same = keys.keys().isdisjoint({"sites", "constraints", "route", "custom_constraints"})
+        game = Game.__new__(Game)
+        game._read(merged, self.constraints if same else None)
         by_place = kept.keys() - keys.keys() - {"format", "description", "crowd", "fit"}
         if by_place and game.sites != self.sites and set(game.sites) == set(self.sites):
             raise InputError(
@@ -146,22 +160,17 @@ class Game:
         return rates
 
 
+def _with_crowd(spec: GameSpec) -> GameSpec:
+    """The crowd defaults to the total demand. It stays unset, so that it follows new trips."""
+    if spec.crowd is not None or spec.route is None or spec.route.trips is None:
+        return spec
+    total = sum(demand for _, _, demand in spec.route.trips)
+    given = spec.model_fields_set - {"crowd"}
+    return GameSpec.model_construct(given, **dict(spec) | {"crowd": total})
+
+
 def _union(*graphs: Graph) -> Graph:
     return Graph.joining(graphs[0].size, np.concatenate([graph.pairs for graph in graphs]))
-
-
-def _read_route(spec: RouteSpec, size: int) -> Route:
-    if len(spec.links) != size:
-        raise InputError(f"route.links: needs {size}, one for each site, not {len(spec.links)}")
-    nodes, ends = np.unique(spec.links, return_inverse=True)
-    for key, node in (("from", spec.source), ("to", spec.to)):
-        if node not in nodes:
-            raise InputError(f"route.{key}: no link touches the node {node!r}")
-    if spec.source == spec.to:
-        raise InputError("route.to: must differ from route.from; for a round trip, split the node")
-    source, sink = np.searchsorted(nodes, [spec.source, spec.to]).tolist()
-    tails, heads = ends.reshape(-1, 2).T.copy()
-    return Route(tails, heads, source, sink, len(nodes))
 
 
 def _read_leader(spec: LeaderSpec, pairs: ChoiceModel, shape: tuple[int, ...]) -> Leader:
