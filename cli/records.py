@@ -14,8 +14,18 @@ def _mapping(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> d
 
 record_options = section(
     "Reading the records",
-    click.option("--rewards", type=INPUT, help="Past rewards, as period,site,reward rows."),
-    click.option("--closed", type=INPUT, help="period,site rows: nobody could go there then."),
+    click.option(
+        "--rewards",
+        type=INPUT,
+        multiple=True,
+        help="Past rewards, as period,site,reward rows. May be repeated.",
+    ),
+    click.option(
+        "--closed",
+        type=INPUT,
+        multiple=True,
+        help="period,site rows: nobody could go there then. May be repeated.",
+    ),
     click.option(
         "--features", type=INPUT, help="A row for each site and a column for each feature."
     ),

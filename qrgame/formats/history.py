@@ -1,11 +1,12 @@
 """What held in each period: the rewards that were posted, and the sites that were closed."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from qrgame.formats.periods import DAYS, Calendar, Grouping, first_day
-from qrgame.formats.tables import Table
+from qrgame.formats.tables import Table, read_table
 from qrgame.game.names import Names, iso_date, lookalike, some, standard_periods
 from qrgame.runtime.arrays import Floats, Ints, Sets
 
@@ -37,6 +38,22 @@ def read_history(
     if spare := list(dict.fromkeys(labels[row] for row in np.flatnonzero(rows < 0))):
         notes.append(f"Periods with rewards but no visits, which are not used: {some(spare)}.")
     return posted[[place[name] for name in met]], notes
+
+
+def read_mean_rewards(path: str | Path, sites: Names) -> Floats:
+    """Each site's mean over the periods of a history, or its row in a table with no periods.
+
+    Of a sheet that was itself made on top of something, only that counts.
+    """
+    table = read_table(path, "site", "reward")
+    labels = table.columns.setdefault("period", ["all"] * len(table.lines))
+    if standing := table.columns.pop("on top of", None):
+        cells = zip(standing, table.columns["reward"], strict=True)
+        table.columns["reward"] = [stays or posted for stays, posted in cells]
+    for name in dict.fromkeys(table.text("site")):
+        sites.require(name, str(path))
+    periods = set(standard_periods(labels, path).values())
+    return read_history(table, sorted(periods), sites)[0].mean(axis=0)
 
 
 def read_closures(

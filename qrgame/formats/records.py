@@ -125,6 +125,8 @@ def _table(
     if not path:
         return None
     if not isinstance(path, str | Path):
+        if len(path) == 1:
+            return _table(path[0], columns, *shapes, empty=empty)
         return _joined([_table(each, columns, *shapes, empty=empty) for each in path])
     own = {name: title for name, title in columns.items() if name in shapes[0]}
     with opened(path) as file:
