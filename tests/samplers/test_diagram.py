@@ -19,10 +19,8 @@ from qrgame.samplers.xor import XorSampler
 from tests.samplers.test_exact import (
     assert_estimate,
     assert_frequencies,
-    assert_totals,
     estimate,
     grid,
-    listing_of,
     rng,
     visiting,
 )
@@ -77,7 +75,6 @@ def test_small_games_match_brute_force():
             continue
         assert_estimate(estimate(model), truth.log_partition, truth.moments)
         if seed < 200:
-            assert_totals(listing_of(model).totals(model), truth.log_partition, truth.moments)
             sets = ExactSampler().draw(model, 500, rng()).sets
             assert_frequencies(truth.counts(sets), 500, truth.probabilities)
 

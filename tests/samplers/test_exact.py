@@ -30,12 +30,8 @@ from qrgame.samplers.exact import (
 )
 from qrgame.samplers.exact.branching import Brancher
 from qrgame.samplers.exact.diagram import plan_diagram
-from qrgame.samplers.exact.frontier import Frontier
-from qrgame.samplers.exact.listing import Listing
 from qrgame.samplers.exact.method import logistic
 from qrgame.samplers.exact.ordering import best_order, sweeps
-from qrgame.samplers.exact.rows import Rows
-from qrgame.samplers.exact.states import Allowance, allowed_sets
 from tests.support.truth import BruteForce, random_model, reference
 
 seeded = settings(derandomize=True, deadline=None, max_examples=120)
@@ -119,18 +115,7 @@ def by_small_products(model, nonempty):
 
 
 def by_diagram(model, nonempty):
-    return plan_diagram(model.graph, Rows.of(visiting(model, nonempty).constraints), None, 10**8)
-
-
-def by_listing(model, nonempty):
-    return listing_of(visiting(model, nonempty))
-
-
-def listing_of(model):
-    frontier = Frontier(model.graph, Rows.of(model.constraints), model.constraints.route)
-    paths = allowed_sets(frontier, rng().permutation(model.size), Allowance(10**8, model.linear))
-    paths.survey()
-    return Listing(model.graph, paths)
+    return plan_diagram(model.graph, visiting(model, nonempty).constraints, 10**8)
 
 
 each_method = pytest.mark.parametrize(
@@ -142,7 +127,6 @@ each_method = pytest.mark.parametrize(
         by_one_product,
         by_small_products,
         by_diagram,
-        by_listing,
     ],
 )
 

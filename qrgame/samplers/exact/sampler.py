@@ -52,6 +52,8 @@ class ExactSampler:
     max_bytes: int = 500_000_000
     """The most memory for a call's tables, for the draws that it returns, and for kept plans."""
 
+    takes_cases = True
+
     @property
     def name(self) -> str:
         return "exact"
@@ -115,13 +117,14 @@ class ExactSampler:
             return self._cheapest(graph, nonempty=False)
         rows = Rows.of(constraints)
         long, coupled = rows.lengths > 2, len(graph.pairs) > 0 or (rows.lengths == 2).any()
-        if coupled and constraints.route is None and rows.only_ask_for_a_visit(long, constraints):
+        plain = constraints.route is None and not constraints.mixed
+        if coupled and plain and rows.only_ask_for_a_visit(long, constraints):
             if long.all():
                 return self._cheapest(graph, nonempty=bool(long.any()))
             with suppress(OutOfReach):  # So many rows may leave few sets.
                 return self._with_short_rows(model, rows, nonempty=bool(long.any()))
         try:
-            return plan_diagram(graph, rows, constraints.route, self.max_bytes)
+            return plan_diagram(graph, constraints, self.max_bytes)
         except OutOfReach as refusal:
             raise OutOfReach(f"{refusal}, and would outgrow {self._allowance}") from None
 
@@ -134,7 +137,7 @@ class ExactSampler:
         if seconds > 5e-3:
             with suppress(OutOfReach):
                 allowance = min(self.max_bytes, int(seconds * BYTES_BUILT_A_SECOND))
-                other = plan_diagram(graph, rows, None, allowance)
+                other = plan_diagram(graph, model.constraints, allowance)
                 return other if other.seconds(model) < seconds else method
         return method
 

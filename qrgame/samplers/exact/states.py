@@ -5,28 +5,39 @@ the links so far meet it, as in Knuth's Simpath: with an imagined link from the 
 the pieces of path must close into one cycle. Slot 0 marks the state that can make no more visits.
 
 A layer has a row for each node: where it leads in the next layer without the site, and with it.
-Node 0 of every layer is the dead end, and node 1 of the first is the root.
+Node 0 of every layer is the dead end. Node k + 1 of the first is the root of case k. Cases differ
+only in their first state, so they share every node below the point where that is forgotten.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
+from qrgame.game.choice import Constraints
 from qrgame.game.route import Route
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
-from qrgame.runtime.errors import NoAllowedSet, OutOfReach
+from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.exact.frontier import Frontier, spans
 from qrgame.samplers.exact.rows import Rows
 
 BYTES_A_NODE = 20
-WORK_A_CALL = 2**18
-NEVER = 2**62
-PASSED = 2**61
+"""Its two children, its term and its chance."""
+_SLOTS_A_CALL = 2**18
+"""The compiled loop returns after about this many, so that memory and time can be checked."""
+_NEVER = 2**62
+_PASSED = 2**61
 """A node's slot is this once no link may meet it, 0 while none has, k + 1 at the end of a piece
 that starts in slot k, and -k - 1 at the start of one that ends there."""
+
+_SLOT, _WEIGHT, _LOWER, _UPPER, _LEAST, _MOST, _FULL = range(7)
+"""The columns of a row's entry for one site. The later sites can add from _LEAST to _MOST, and
+with a sum above _FULL none of them can be visited."""
+_LEAVES, _ENTERS = 1, 2
+"""The columns after _SLOT of a link's end: whether later links leave that node, and enter it."""
+_DEAD, _OPEN, _COMPLETE = range(3)
 
 
 @dataclass
@@ -35,9 +46,10 @@ class Allowance:
 
     spare: int
     bits: Floats
+    """An estimate of each layer's width."""
 
     def check(self, layer: int, width: int, scratch: int) -> None:
-        """Give up early if the layers that should be as wide as this one are far too many."""
+        """Give up early if even a third of the layers that should be this wide are too many."""
         alike = int((self.bits[layer:] >= self.bits[max(layer - 1, 0)]).sum())
         if width * max(BYTES_A_NODE + scratch, BYTES_A_NODE * alike // 3) > self.spare:
             raise OutOfReach(
@@ -47,89 +59,130 @@ class Allowance:
         check_deadline()
 
 
-class Paths:
-    """A diagram, with all its layers in one array."""
+class AllowedSets(NamedTuple):
+    order: Ints
+    starts: Ints
+    """Where each layer begins in `children`."""
+    children: np.ndarray
 
-    def __init__(self, order: Ints, starts: Ints, children: np.ndarray) -> None:
-        self.order, self.starts, self.children = order, starts, children
-
-    def survey(self) -> None:
-        """Count the sets below each node, and find its next choice: a node that can visit.
-
-        Where there is none it is one of the two ends, which are numbered after all the nodes.
-        """
-        self.counts = np.zeros(len(self.children) + 2)
-        self.counts[-1], self.choices = 1, np.arange(len(self.counts), dtype=np.uint32)
-        for begin, end in reversed(list(pairwise(self.starts.tolist()))):
-            skip, visit = self.children[begin:end].T + np.int64(end)
-            self.counts[begin:end] = np.minimum(self.counts[skip] + self.counts[visit], NEVER)
-            np.copyto(self.choices[begin:end], self.choices[skip], where=visit == end)
+    def layer(self, number: int) -> np.ndarray:
+        return self.children[self.starts[number] : self.starts[number + 1]]
 
 
-def allowed_sets(frontier: Frontier, order: Ints, allowance: Allowance) -> Paths:
+def with_count(rows: Rows, size: int, most: int) -> Rows:
+    """One more row, of exactly `most` visits. A smaller case starts with the rest counted."""
+    return Rows(
+        row=np.r_[rows.row, np.full(size, len(rows.lower))],
+        site=np.r_[rows.site, :size],
+        weight=np.r_[rows.weight, np.ones(size, np.int64)],
+        lower=np.r_[rows.lower, most],
+        upper=np.r_[rows.upper, most],
+    )
+
+
+def allowed_sets(
+    frontier: Frontier, constraints: Constraints, order: Ints, allowance: Allowance
+) -> AllowedSets:
     """The smallest diagram for this order."""
-    rows, route, size, places = frontier.rows, frontier.route, len(order), np.argsort(order)
-    first, last = spans(frontier.group, places[frontier.site])
-    if route is not None:
-        ends = len(rows.lower) + np.array([route.source, route.sink])
-        first[ends] = 0
+    rows = frontier.rows
+    route = frontier.route
+    places = np.argsort(order)
+    group, site = frontier.members
+    first, last = spans(group, places[site])
+    first[len(rows.lower) + frontier.trips] = 0
     slots = _slots(np.minimum(first, last), last)
-    states = np.zeros((2, slots.max(initial=0) + 1), np.int64)
+    node_slots = slots[len(rows.lower) :]
+    slot_count = slots.max(initial=0) + 1
+    scratch = 24 * slot_count + 32  # a state, its two children, and their places in a hash table
+
+    cases = len(constraints.cases.shares)
+    allowance.check(0, cases, scratch)
+    states = np.zeros((1 + cases, slot_count), np.int64)
     links = np.zeros((0, 2, 3), np.int64)
     if route is not None:
-        states[1, slots[ends]] = (slots[ends[::-1]] + 1) * [1, -1]
-        links = _links(route, order, slots[len(rows.lower) :])
-    starts, terms = _terms(rows, places, slots)
+        sources, sinks = node_slots[frontier.trips.T]
+        roots = np.arange(1, 1 + cases)
+        states[roots, sources] = sinks + 1
+        states[roots, sinks] = -sources - 1
+        links = _link_ends(route, order, node_slots)
+    if constraints.mixed and (sizes := constraints.cases.sizes) is not None:
+        states[1:, slots[len(rows.lower) - 1]] = sizes.max() - sizes
+
+    entry_starts, entries = _entries(rows, places, slots)
     # No set is complete before the last row that needs a visit has opened.
     earliest = first[np.flatnonzero((rows.lower > 0) | (rows.upper < 0))].max(initial=0)
-    bounds, widths = np.zeros((2, states.shape[1]), np.int64), np.zeros(size + 1, np.int64)
-    layer, parts = 0, []
-    while layer < size:
-        allowance.check(layer, len(states), 24 * states.shape[1] + 32)
-        layer, states, part = _grow(layer, states, starts, terms, links, earliest, bounds, widths)
+    bounds = np.zeros((2, slot_count), np.int64)
+    widths = np.zeros(len(order) + 1, np.int64)
+    layer = 0
+    parts = []
+    while layer < len(order):
+        allowance.check(layer, len(states), scratch)
+        layer, states, part = _grow(
+            layer, states, entry_starts, entries, links, earliest, bounds, widths
+        )
         allowance.spare -= BYTES_A_NODE * len(part)
         parts.append(part)
-    children, parts = np.concatenate(parts), []
     starts = widths.cumsum()
-    children = _reduce(children, starts, (states[:, 0] | (route is None)).astype(np.uint32))
-    if starts[1] < 2:
-        raise NoAllowedSet
-    return Paths(order, starts, children)
+    accepted = states[:, 0] | (route is None)
+    children, roots = _reduce(joined(parts), starts, accepted.astype(np.uint32))
+    if not roots[1:].all():
+        raise constraints.no_set(int(roots[1:].argmin()))
+    return AllowedSets(order, starts, children)
+
+
+def joined(parts: list[np.ndarray]) -> np.ndarray:
+    """One array. The parts are dropped, to free their memory."""
+    whole = np.concatenate(parts)
+    parts.clear()
+    return whole
 
 
 def _slots(first: Ints, last: Ints) -> Ints:
     """Groups that are never open together share a slot."""
-    slots, free, used = np.zeros(len(first), np.int64), [], 0
+    slots = np.zeros(len(first), np.int64)
+    free = []
+    used = 0
     for event in np.argsort(np.r_[first, last], kind="stable").tolist():
         if event >= len(first):
             free.append(slots[event - len(first)])
+        elif free:
+            slots[event] = free.pop()
         else:
-            used += not free
-            slots[event] = free.pop() if free else used
+            used += 1
+            slots[event] = used
     return slots
 
 
-def _terms(rows: Rows, places: Ints, slots: Ints) -> tuple[Ints, Ints]:
-    """What `_add` needs to know of each weight, layer by layer, and where each layer's start."""
+def _entries(rows: Rows, places: Ints, slots: Ints) -> tuple[Ints, Ints]:
+    """Where each layer's entries start, and an entry for each weight, layer by layer."""
     order = np.lexsort((places[rows.site], rows.row))
-    row, layer, weight = rows.row[order], places[rows.site[order]], rows.weight[order]
+    row = rows.row[order]
+    layer = places[rows.site[order]]
+    weight = rows.weight[order]
     end = rows.lengths.cumsum()[row] - 1
-    least, most, rising = (
-        (running := part.cumsum())[end] - running
-        for part in (np.minimum(weight, 0), np.maximum(weight, 0), weight > 0)
-    )
-    full = np.full(len(row), NEVER)
+
+    def later(values: np.ndarray) -> Ints:
+        running = values.cumsum()
+        return running[end] - running
+
+    full = np.full(len(row), _NEVER)
+    rising = later(weight > 0)
     covers = (rising == len(places) - 1 - layer) & (rising > 0)
     for each in np.unique(row[covers]):
         at = np.flatnonzero(covers & (row == each))
-        full[at] = rows.upper[each] - np.minimum.accumulate(weight[at + 1][::-1])[::-1]
-    terms = np.c_[slots[row], weight, rows.lower[row], rows.upper[row], least, most, full]
-    return np.r_[0, np.bincount(layer, minlength=len(places)).cumsum()], terms[np.argsort(layer)]
+        lightest = np.minimum.accumulate(weight[at + 1][::-1])[::-1]
+        full[at] = rows.upper[each] - lightest
+    least = later(np.minimum(weight, 0))
+    most = later(np.maximum(weight, 0))
+    entries = np.c_[slots[row], weight, rows.lower[row], rows.upper[row], least, most, full]
+    starts = np.r_[0, np.bincount(layer, minlength=len(places)).cumsum()]
+    return starts, entries[np.argsort(layer)]
 
 
-def _links(route: Route, order: Ints, slots: Ints) -> Ints:
-    """For each link's tail and head: its slot, and whether later links leave it, and enter it."""
-    layers, ends = np.arange(len(order)), np.c_[route.tails, route.heads][order]
+def _link_ends(route: Route, order: Ints, slots: Ints) -> Ints:
+    """For each layer, a row for its link's tail and one for its head."""
+    layers = np.arange(len(order))
+    ends = np.c_[route.tails, route.heads][order]
     last = np.zeros((route.nodes, 2), np.int64)
     np.maximum.at(last, (ends, [0, 1]), layers[:, None])
     return np.dstack([slots[ends], last[ends] > layers[:, None, None]])
@@ -137,6 +190,7 @@ def _links(route: Route, order: Ints, slots: Ints) -> Ints:
 
 @kernel
 def hash_table(most: int) -> np.ndarray:
+    """An empty one, which `most` keys leave at most two thirds full."""
     size = 4
     while 2 * size < 3 * most:
         size *= 2
@@ -155,7 +209,8 @@ def intern(table: np.ndarray, keys: Ints, new: int) -> int:
         if table[place] == 0:
             table[place] = new
             return new
-        known, differences = np.int64(table[place]), 0
+        known = np.int64(table[place])
+        differences = 0
         for slot in range(keys.shape[1]):
             differences |= keys[known, slot] ^ keys[new, slot]
         if differences == 0:
@@ -166,27 +221,30 @@ def intern(table: np.ndarray, keys: Ints, new: int) -> int:
 @kernel
 def pair_up(first: np.ndarray, second: np.ndarray) -> Ints:
     """The distinct pairs, with the dead end (0, 0) first. It puts each one's number in `first`."""
-    pairs, count, table = np.zeros((len(first) + 1, 2), np.int64), 1, hash_table(len(first))
+    pairs = np.zeros((len(first) + 1, 2), np.int64)
+    table = hash_table(len(first))
+    count = 1
     for k in range(len(first)):
         if first[k] or second[k]:
-            pairs[count, 0], pairs[count, 1] = first[k], second[k]
+            pairs[count, 0] = first[k]
+            pairs[count, 1] = second[k]
             first[k] = intern(table, pairs, count)
             count += first[k] == count
     return pairs[:count]
 
 
-_DEAD, _OPEN, _COMPLETE = range(3)
-
-
 @kernel
-def _add(state: Ints, visit: int, terms: Ints) -> int:
+def _add(state: Ints, visit: int, entries: Ints) -> int:
+    """Bring the rows' sums past one site."""
     outcome = _OPEN
-    for k in range(len(terms)):
-        slot, lower, upper = terms[k, 0], terms[k, 2], terms[k, 3]
-        used, least, most = state[slot] + visit * terms[k, 1], terms[k, 4], terms[k, 5]
+    for k in range(len(entries)):
+        slot = entries[k, _SLOT]
+        lower, upper = entries[k, _LOWER], entries[k, _UPPER]
+        least, most = entries[k, _LEAST], entries[k, _MOST]
+        used = state[slot] + visit * entries[k, _WEIGHT]
         if used + least > upper or used + most < lower:
             return _DEAD
-        if used > terms[k, 6]:
+        if used > entries[k, _FULL]:
             outcome = _COMPLETE
         if used + least >= lower and used + most <= upper:  # met whatever follows: one sum will do
             used = 0 if least == most else lower - least
@@ -196,24 +254,27 @@ def _add(state: Ints, visit: int, terms: Ints) -> int:
 
 @kernel
 def _join(state: Ints, visit: int, link: Ints) -> int:
+    """Bring the pieces of path past one link."""
     if visit:
-        tail, head = link[0, 0], link[1, 0]
-        if tail == head or not 0 <= state[tail] < PASSED or state[head] > 0:
+        tail, head = link[0, _SLOT], link[1, _SLOT]
+        if tail == head or not 0 <= state[tail] < _PASSED or state[head] > 0:
             return _DEAD
         start = state[tail] - 1 if state[tail] else tail
         end = -state[head] - 1 if state[head] else head
-        state[tail] = state[head] = PASSED
+        state[tail] = state[head] = _PASSED
         if start == head:
             return _COMPLETE
-        state[start], state[end] = -end - 1, start + 1
+        state[start] = -end - 1
+        state[end] = start + 1
     for side in range(2):
-        slot, leaves, enters = link[side, 0], link[side, 1], link[side, 2]
-        if (state[slot] < 0 and not enters) or (0 < state[slot] < PASSED and not leaves):
+        slot = link[side, _SLOT]
+        leaves, enters = link[side, _LEAVES], link[side, _ENTERS]
+        if (state[slot] < 0 and not enters) or (0 < state[slot] < _PASSED and not leaves):
             return _DEAD
         if not (leaves or enters):
             state[slot] = 0
         elif state[slot] == 0 and not (leaves and enters):
-            state[slot] = PASSED
+            state[slot] = _PASSED
     return _OPEN
 
 
@@ -221,63 +282,77 @@ def _join(state: Ints, visit: int, link: Ints) -> int:
 def _grow(
     layer: int,
     states: Ints,
-    starts: Ints,
-    terms: Ints,
+    entry_starts: Ints,
+    entries: Ints,
     links: Ints,
     earliest: int,
     bounds: Ints,
     widths: Ints,
 ) -> tuple[int, Ints, np.ndarray]:
     """Add some layers. `bounds` follows what each slot must hold for a set to end here."""
-    slots, done = states.shape[1], 0
-    room = max(WORK_A_CALL // slots, len(states))
+    slots = states.shape[1]
+    room = max(_SLOTS_A_CALL // slots, len(states))
     children = np.zeros((room, 2), np.uint32)
-    while layer + 1 < len(starts) and done + len(states) <= room:
-        own = terms[starts[layer] : starts[layer + 1]]
+    done = 0
+    while layer + 1 < len(entry_starts) and done + len(states) <= room:
+        own = entries[entry_starts[layer] : entry_starts[layer + 1]]
         for k in range(len(own)):
-            for side in range(2):
-                bounds[side, own[k, 0]] = 0 if own[k, 4] == own[k, 5] else own[k, 2 + side]
-        following, count = np.empty((2 * len(states), slots), np.int64), 1
+            closes = own[k, _LEAST] == own[k, _MOST]
+            bounds[0, own[k, _SLOT]] = 0 if closes else own[k, _LOWER]
+            bounds[1, own[k, _SLOT]] = 0 if closes else own[k, _UPPER]
+        following = np.empty((2 * len(states), slots), np.int64)
         table = hash_table(len(following))
+        count = 1
         for node in range(1, len(states)):
-            for visit in range(2 - states[node, 0]):
+            finished = states[node, 0]
+            for visit in range(2 - finished):
                 state = following[count]
                 for slot in range(slots):
                     state[slot] = states[node, slot]
-                outcome = _OPEN if state[0] else _add(state, visit, own)
-                if outcome and len(links) and not state[0]:
-                    joined = _join(state, visit, links[layer])
-                    outcome = joined and max(outcome, joined)
+                outcome = _OPEN if finished else _add(state, visit, own)
+                if outcome != _DEAD and len(links) and not finished:
+                    on_route = _join(state, visit, links[layer])
+                    outcome = outcome if on_route == _OPEN else on_route
                 if outcome == _COMPLETE:
                     for slot in range(1, slots):
-                        held = 0 if state[slot] == PASSED else state[slot]
+                        held = 0 if state[slot] == _PASSED else state[slot]
                         if layer < earliest or not bounds[0, slot] <= held <= bounds[1, slot]:
                             outcome = _DEAD
                         state[slot] = 0
                     state[0] = 1
-                if outcome:
+                if outcome != _DEAD:
                     children[done + node, visit] = found = intern(table, following, count)
                     count += found == count
-        layer, done = layer + 1, done + len(states)
-        widths[layer], states = len(states), following[:count]
+        layer += 1
+        done += len(states)
+        widths[layer] = len(states)
+        states = following[:count]
     return layer, states, children[:done].copy()
 
 
 @kernel
-def _reduce(children: np.ndarray, starts: Ints, names: np.ndarray) -> np.ndarray:
-    """From the last layer back, merge the nodes with the same children. It rewrites `starts`."""
-    names[0], free = 0, len(children)
-    end = free
+def _reduce(children: np.ndarray, starts: Ints, names: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """From the last layer back, merge the nodes with the same children. It rewrites `starts`.
+
+    `names` has the new number of each node of the layer below. The first layer's are returned too.
+    """
+    names[0] = 0
+    end = free = len(children)
     for layer in range(len(starts) - 2, -1, -1):
         own = children[starts[layer] : end]
-        skips, visits = np.empty(len(own), np.uint32), np.empty(len(own), np.int64)
+        skips = np.empty(len(own), np.uint32)
+        visits = np.empty(len(own), np.int64)
         for node in range(len(own)):
-            skips[node], visits[node] = names[own[node, 0]], names[own[node, 1]]
+            skips[node] = names[own[node, 0]]
+            visits[node] = names[own[node, 1]]
         merged = pair_up(skips, visits)
-        names, end, free = skips, starts[layer], free - len(merged)
+        names = skips
+        end = starts[layer]
+        free -= len(merged)
         starts[layer] = free
         for node in range(len(merged)):
-            children[free + node, 0], children[free + node, 1] = merged[node, 0], merged[node, 1]
+            children[free + node, 0] = merged[node, 0]
+            children[free + node, 1] = merged[node, 1]
     for layer in range(len(starts)):
         starts[layer] -= free
-    return children[free:].copy()
+    return children[free:].copy(), names
