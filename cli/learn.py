@@ -23,7 +23,7 @@ def _xor_by_default(context: click.Context, _: click.Parameter, paper: bool) -> 
 
 
 @click.command(cls=Sectioned)
-@click.argument("visits", type=INPUT)
+@click.argument("visits", type=INPUT, nargs=-1, required=True)
 @click.option("-o", "--output", type=OUTPUT, required=True, help="The game file to write.")
 @record_options
 @click.option(
@@ -47,7 +47,7 @@ def _xor_by_default(context: click.Context, _: click.Parameter, paper: bool) -> 
 @with_sampler("fastest")
 @json_option
 def learn(
-    visits: Path,
+    visits: tuple[Path, ...],
     output: Path,
     test: Path | None,
     figure: Path | None,
@@ -65,7 +65,9 @@ def learn(
     from qrgame.formats.records import read_held_out, read_records
     from qrgame.learning import fit as fitting
     from qrgame.paper.figures import blank_figure
+    from qrgame.runtime.files import check_output
 
+    check_output(output, "game")
     if figure:
         blank_figure(figure)
     records = read_records(visits, **reading)

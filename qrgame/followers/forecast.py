@@ -1,18 +1,24 @@
-"""What one period will bring under given rewards, as counts for the whole crowd, with ranges."""
+"""What one period will bring under given rewards, as counts for the whole crowd, with ranges.
+
+Every count is a weighted sum a . v of the visits v to sites and pairs. If rewards moved d of them,
+its variance adds five independent errors, whose sizes `learn` measured:
+
+    (crowd a.v)^2 + |sites a v|^2 + (response a.d)^2 + |site_responses a d|^2 + dispersion a^2.var v
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from pydantic import ValidationError
+from scipy import sparse
 
 from qrgame.followers.crowd import Crowd
+from qrgame.game.fields import shaped
+from qrgame.game.fit_report import Uncertainty, fit_report
 from qrgame.game.game import Game
-from qrgame.game.schema import Array, Number, Section, shaped
 from qrgame.results import Result, Table
-from qrgame.runtime.arrays import Floats
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.arrays import Floats, Ints
 from qrgame.samplers.base import Sampler
 from qrgame.samplers.selection import resolve
 
@@ -34,25 +40,64 @@ class Count(NamedTuple):
         return {key: value and float(f"{value:.4g}") for key, value in self._asdict().items()}
 
 
-class Uncertainty(Section):
-    """The game's `fit.uncertainty`. All but `dispersion` are relative standard deviations."""
+@dataclass(frozen=True, eq=False)
+class Visits:
+    """The crowd's expected visits to each site, and then to each of `pairs`."""
 
-    crowd: Number
-    """Of the next period's visits, at all sites together."""
-    sites: Array
-    """Of each site's share of them."""
-    response: Number
-    """Of the change that rewards make."""
-    dispersion: Number = 1.0
-    """The variance that chance gives to a payout, over that of independent visits."""
+    crowd: float
+    before: Floats
+    after: Floats
+    pairs: Ints
+    uncertainty: Uncertainty | None
 
-    def deviation(
-        self, level: ArrayLike, by_site: ArrayLike, moved: ArrayLike, chance: ArrayLike
-    ) -> Floats:
-        """Of a count of `level`, of which rewards made `moved`. The other two are variances."""
-        drift = np.square(self.crowd * np.asarray(level))
-        response = np.square(self.response * np.asarray(moved))
-        return np.sqrt(drift + by_site + response + self.dispersion * np.asarray(chance))
+    def totals(self, values: Any) -> list[Count]:
+        """For each row of `values`, what the visits are worth with the new rewards."""
+        rows = sparse.csr_array(values)
+        chance = self.after * np.clip(1 - self.after / self.crowd, 0, 1)
+        positive = (rows < 0).sum(axis=1) == 0
+        return self._counts(rows, rows * self.after, rows.power(2) @ chance, positive)
+
+    def changes(self, values: Any, values_before: Any = None) -> list[Count]:
+        """The same, less what they were worth. Only the visits that move are left to chance."""
+        rows = sparse.csr_array(values)
+        rows_before = rows if values_before is None else sparse.csr_array(values_before)
+        parts = rows * self.after - rows_before * self.before
+        chance = np.abs(rows.power(2) @ (self.after - self.before))
+        return self._counts(rows, parts, chance, positive=False)
+
+    def _counts(self, rows: Any, parts: Any, chance: Floats, positive: ArrayLike) -> list[Count]:
+        """Each count is the sum of a row of `parts`."""
+        means = parts.sum(axis=1)
+        errors = self.uncertainty
+        if errors is None:
+            return [Count(mean) for mean in means.tolist()]
+        moved = rows * (self.after - self.before)
+        variances = (
+            (errors.crowd * means) ** 2
+            + parts.power(2) @ self._squared(errors.sites)
+            + (errors.response * moved.sum(axis=1)) ** 2
+            + moved.power(2) @ self._squared(errors.site_responses)
+            + errors.dispersion * chance
+        )
+        deviations = np.sqrt(variances)
+        ends = [
+            np.where(positive, _gamma_quantile(means, deviations, z), means + z * deviations)
+            for z in (-_NINETY, _NINETY)
+        ]
+        return [Count(*row) for row in np.column_stack([means, *ends]).tolist()]
+
+    def _squared(self, site_errors: list[float] | float) -> Floats:
+        """A pair has the errors of both its sites."""
+        size = len(self.after) - len(self.pairs)
+        squares = shaped(np.square(site_errors), (size,), "fit.uncertainty", spread=True)
+        return np.r_[squares, squares[self.pairs].sum(axis=1)]
+
+
+def _gamma_quantile(mean: Floats, deviation: Floats, z: float) -> Floats:
+    """By Wilson and Hilferty: the cube root of a gamma variable is all but normal."""
+    widest = _NINETY / 2  # past this the formula's upper end would turn back
+    spread = np.minimum(deviation / np.maximum(3 * mean, 1e-300), widest)
+    return mean * (1 - spread**2 + z * spread).clip(0) ** 3
 
 
 class Tabular:
@@ -60,10 +105,6 @@ class Tabular:
 
     to_frame: Any = Result.to_frame
     _repr_html_: Any = Result._repr_html_
-
-
-def _columns(name: str, counts: list[Count]) -> dict[str, Floats]:
-    return dict(zip((name, f"{name}_low", f"{name}_high"), np.array(counts, float).T, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,21 +118,31 @@ class Forecast(Tabular):
     visitors: int | None
     """In the records that the game was learned from, as are `periods`."""
     periods: int | None
+    _game: Game = field(repr=False)
     _rewards: Floats = field(repr=False)
-    _visits: Floats = field(repr=False)
-    """Now and with the rewards, by site."""
-    _earned: Floats = field(repr=False)
-    """The same by reward."""
-    _errors: tuple[Floats, Floats] = field(repr=False)
-    """Relative, by site and by reward."""
-    _uncertainty: Uncertainty | None = field(repr=False)
-    _names: tuple[tuple[str, ...], ...] = field(default=((), ()), repr=False)
-    """Of the sites, and of the rewards."""
+    _visits: Visits = field(repr=False)
+    _earns: sparse.csr_array = field(repr=False)
+    """How often a visit to each site or pair earns each reward."""
+    _values: Floats = field(repr=False)
+    """What it is worth to the leader."""
 
     @property
     def payout(self) -> Count:
         """The points earned."""
-        return self._total(self._rewards, self._earned, self._errors[1])
+        return self._visits.totals([self._rewards @ self._earns])[0]
+
+    @property
+    def payoff(self) -> Count:
+        """What the visits are worth to the leader, less what it pays, by the game's `leader`."""
+        gross = self._visits.totals([self._margins(self._rewards)])[0]
+        return self._less_posting(gross, self._rewards)
+
+    @property
+    def payoff_change(self) -> Count:
+        """The change in that payoff."""
+        present = self._game.rewards.present
+        gross = self._visits.changes([self._margins(self._rewards)], [self._margins(present)])[0]
+        return self._less_posting(gross, self._rewards - present)
 
     @property
     def visits(self) -> Count:
@@ -100,81 +151,61 @@ class Forecast(Tabular):
 
     def visits_at(self, sites: ArrayLike | slice) -> Count:
         """At these sites together: their numbers, or a mask."""
-        return self._total(self._chosen(sites), self._visits, self._errors[0])
+        return self._visits.totals([self._chosen(sites)])[0]
 
     @property
     def site_visits(self) -> list[Count]:
         """One for each site."""
-        return self._each(self._visits, self._errors[0])
+        return self._visits.totals(self._each_site)
 
     @property
     def earned(self) -> list[Count]:
         """How often each reward is earned, in the order of the flat rewards."""
-        return self._each(self._earned, self._errors[1])
+        return self._visits.totals(self._earns)
 
     @property
     def site_changes(self) -> list[Count]:
         """The change in visits at each site."""
-        moved = self._visits[1] - self._visits[0]
-        return self._counts(moved, (moved * self._errors[0]) ** 2, moved, np.abs(moved), False)
+        return self._visits.changes(self._each_site)
 
     def change(self, sites: ArrayLike | slice = slice(None)) -> Count:
         """The change in visits at these sites together: their numbers, or a mask. All if none."""
-        moved = (self._visits[1] - self._visits[0]) * self._chosen(sites)
-        by_site, total = np.sum((moved * self._errors[0]) ** 2), moved.sum(keepdims=True)
-        return self._counts(total, by_site, total, np.abs(total), False)[0]
+        return self._visits.changes([self._chosen(sites)])[0]
+
+    @property
+    def _each_site(self) -> sparse.csr_array:
+        return sparse.eye_array(len(self._game.sites), len(self._values), format="csr")
+
+    def _chosen(self, sites: Any) -> Floats:
+        chosen = np.zeros(len(self._game.sites))
+        chosen[sites if np.size(sites) else []] = 1
+        return chosen @ self._each_site
+
+    def _margins(self, rewards: Floats) -> Floats:
+        return self._values - (self._game.leader.pays.ravel() * rewards) @ self._earns
+
+    def _less_posting(self, count: Count, rewards: Floats) -> Count:
+        cost = self.crowd * float(self._game.leader.cost.ravel() @ rewards)
+        low, high = (None if end is None else end - cost for end in (count.low, count.high))
+        return Count(count.expected - cost, low, high)
 
     def _figures(self) -> dict[str, Any]:
         totals = _columns("payout", [self.payout]) | _columns("visits", [self.visits])
+        if self._game.spec.leader:
+            totals |= _columns("payoff", [self.payoff])
         return {"crowd": self.crowd} | {name: each[0] for name, each in totals.items()}
 
     def _tables(self) -> dict[str, Table]:
         sites = _columns("visits", self.site_visits) | _columns("change", self.site_changes)
         rewards = {"rewards": self._rewards} | _columns("earned", self.earned)
-        return {"sites": Table(self._names[0], sites), "rewards": Table(self._names[1], rewards)}
-
-    def _chosen(self, sites: Any) -> Floats:
-        chosen = np.zeros(self._visits.shape[1])
-        chosen[sites if np.size(sites) else []] = 1
-        return chosen
-
-    def _total(self, values: Floats, counts: Floats, errors: Floats) -> Count:
-        now, then = counts @ values[:, None]
-        by_site, chance = np.sum((values * counts[1] * errors) ** 2), self._chance(counts[1])
-        positive = bool((values * counts[1] >= 0).all())
-        return self._counts(then, by_site, then - now, values**2 @ chance, positive)[0]
-
-    def _each(self, counts: Floats, errors: Floats) -> list[Count]:
-        now, then = counts
-        return self._counts(then, (then * errors) ** 2, then - now, self._chance(then), True)
-
-    def _chance(self, counts: Floats) -> Floats:
-        return np.abs(counts) * np.clip(1 - np.abs(counts) / self.crowd, 0, 1)
-
-    def _counts(
-        self, level: Floats, by_site: ArrayLike, moved: Floats, chance: ArrayLike, positive: bool
-    ) -> list[Count]:
-        if self._uncertainty is None:
-            return [Count(each) for each in level.tolist()]
-        deviation = self._uncertainty.deviation(level, by_site, moved, chance)
-        low, high = ninety_percent(level, deviation, positive)
-        return list(map(Count, level.tolist(), low.tolist(), high.tolist()))
+        return {
+            "sites": Table(self._game.sites, sites),
+            "rewards": Table(self._game.rewards.names, rewards),
+        }
 
 
-def ninety_percent(mean: Floats, deviation: Floats, positive: bool) -> tuple[Floats, Floats]:
-    """The ends of the range: of a gamma law for what cannot be negative, else of a normal one."""
-    if not positive:
-        return mean - _NINETY * deviation, mean + _NINETY * deviation
-    # Wilson and Hilferty: the cube root of a gamma variable is all but normal.
-    spread = np.minimum(deviation / np.maximum(3 * mean, 1e-300), _NINETY / 2)
-    low, high = (mean * (1 - spread**2 + way * _NINETY * spread).clip(0) ** 3 for way in (-1, 1))
-    return low, high
-
-
-def _moments(game: Game, rewards: Floats, sampler: str | Sampler, seed: int) -> Floats:
-    """One follower's visit rates, and then the rates of the pairs that carry rewards."""
-    crowd = Crowd(game, rewards, resolve(sampler).fastest(), seed)
-    return crowd.shares @ np.array([each.moments[game.rewarded] for each in crowd.estimates()])
+def _columns(name: str, counts: list[Count]) -> dict[str, Floats]:
+    return dict(zip((name, f"{name}_low", f"{name}_high"), np.array(counts, float).T, strict=True))
 
 
 def forecast(
@@ -186,42 +217,36 @@ def forecast(
     rates: Floats | None = None,
     present_rates: Floats | None = None,
 ) -> Forecast:
-    """The visits and the payout of the whole crowd in one period, each with a 90% range.
+    """The visits, the payout and the payoff of the whole crowd in one period, with 90% ranges.
 
     The range holds the fit's error, the crowd's drift and chance, as `learn` measured them.
     Visit rates that are already known, at `rewards` or at the present rewards, save the work
     of finding them again. If rewards stand on pairs, give a solution's moments instead.
     """
-    posted, size, fit = game.rewards.flat(rewards), len(game.sites), game.spec.fit or {}
-    moments = game.crowd * np.array(
-        [
-            known
-            if known is not None and len(known) == len(game.rewarded)
-            else _moments(game, at, sampler, seed)
-            for at, known in ((game.rewards.present, present_rates), (posted, rates))
-        ]
-    )
-    uncertainty, errors = None, np.zeros(size)
-    if "uncertainty" in fit:
-        try:
-            uncertainty = Uncertainty.model_validate(fit["uncertainty"])
-        except ValidationError:
-            raise InputError("fit.uncertainty: not as `learn` wrote it; learn again") from None
-        if not fit.get("reward_weight_interval"):
-            uncertainty = uncertainty.model_copy(update={"response": _GUESSED_RESPONSE})
-        errors = shaped(uncertainty.sites, (size,), "fit.uncertainty.sites", spread=True)
-    theta, pairs = game.rewards.theta, game.rewards.graph.pairs
-    parts = moments[1] * np.r_[errors, np.hypot(*errors[pairs].T)]
-    earned = (theta @ moments.T).T
-    by_reward = np.sqrt(theta.power(2) @ parts**2) / np.maximum(np.abs(earned[1]), 1e-300)
-    return Forecast(
+    posted = game.rewards.flat(rewards)
+    size = len(game.sites)
+    valued = np.setdiff1d(np.flatnonzero(game.leader.values), game.rewarded)
+    columns = np.r_[game.rewarded, valued]
+
+    def counts(at: Floats, known: Floats | None) -> Floats:
+        if known is not None and len(known) == len(columns):
+            return game.crowd * np.asarray(known)
+        crowd = Crowd(game, at, resolve(sampler).fastest(), seed)
+        moments = np.array([each.moments[columns] for each in crowd.estimates()])
+        return game.crowd * crowd.shares @ moments
+
+    fit = fit_report(game)
+    uncertainty = fit.uncertainty
+    if uncertainty and not fit.reward_weight_interval:
+        uncertainty = uncertainty.model_copy(update={"response": _GUESSED_RESPONSE})
+    visits = Visits(
         game.crowd,
-        fit.get("visitors"),
-        fit.get("periods"),
-        posted,
-        moments[:, :size],
-        earned,
-        (errors, by_reward),
-        uncertainty,
-        (tuple(game.sites), tuple(game.rewards.names)),
+        before=counts(game.rewards.present, present_rates),
+        after=counts(posted, rates),
+        pairs=game.graph.pairs[columns[size:] - size],
+        uncertainty=uncertainty,
     )
+    earns = sparse.csr_array(game.rewards.theta, copy=True)
+    earns.resize(len(posted), len(columns))
+    values = game.leader.values[columns]
+    return Forecast(game.crowd, fit.visitors, fit.periods, game, posted, visits, earns, values)

@@ -27,6 +27,7 @@ from qrgame.paper.xor_cd import contrastive_divergence
 from qrgame.results import Table
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError, OutOfReach
+from qrgame.runtime.seeds import stream
 from qrgame.samplers.base import Guarantee, Sampler
 from qrgame.samplers.selection import resolve
 
@@ -139,7 +140,7 @@ def learn(
     chosen = resolve(sampler)
     if model == "auto" and chosen.name not in ("auto", "fastest", "exact"):
         model = "coupled"  # no other model has a use for that sampler
-    frame, rng = Frame.of(records), np.random.default_rng(seed)
+    frame, rng = Frame.of(records), stream(seed)
     data, unseen = frame.view(records), None if test is None else frame.view(test, levelled=False)
     if unseen is not None and not len(unseen.sets):
         raise InputError("test: none of its sets has a visit to a site in the records")
@@ -242,6 +243,7 @@ def _described(
         "model_in_words": model_in_words(fitted.form, types),
         "models": {name: float(t.scores.mean()) for name, t in search.tried.items() if held_out},
         "reward_weight_interval": interval and list(interval),
+        "most_rewards": None if records.rewards is None else records.rewards.max(axis=0).tolist(),
         "converged": all(converged.values()),
         "pairs": len(fitted.point.couplings),
         "ridge": fitted.form.ridge or None,

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qrgame.followers.forecast import Forecast, Uncertainty
+from qrgame.followers.forecast import Visits
+from qrgame.game.fit_report import Uncertainty
 from qrgame.learning.data import summing
 from qrgame.learning.drift import drift
 from qrgame.learning.fitter import Fitter
@@ -56,7 +57,7 @@ def outlook(fitted: Fitted, response_error: float) -> Outlook:
     misses = ((seen - expected) * points).sum(axis=1)[variances > 0] ** 2 / variances[variances > 0]
     uncertainty = Uncertainty(
         crowd=round(trend.deviation, 3),
-        sites=np.sqrt(jolts + 1 / (seen.sum(axis=0) + 1.5)).round(2),
+        sites=np.sqrt(jolts + 1 / (seen.sum(axis=0) + 1.5)).round(2).tolist(),
         response=round(float(np.hypot(response_error, _EXTRAPOLATION)), 3),
         dispersion=round(max((misses.sum() + 4) / (len(misses) + 4), 1), 2),
     )
@@ -81,14 +82,15 @@ def replay(
         visits = ahead.crowd * np.array(
             [past.rates(ahead.level, ahead.mix, rewarded)[period] for rewarded in (False, True)]
         )
-        errors, went = (ahead.uncertainty.sites,) * 2, data.sets[data.schemes == period].sum(axis=0)
-        told = Forecast(ahead.crowd, None, None, points, visits, visits, errors, ahead.uncertainty)
+        went = data.sets[data.schemes == period].sum(axis=0)
+        told = Visits(ahead.crowd, *visits, np.zeros((0, 2), int), ahead.uncertainty)
+        payout, rewarded = told.totals(np.array([points, points != 0]))
         rows.append(
             {
                 "period": periods[period],
-                "payout": told.payout.rounded(),
+                "payout": payout.rounded(),
                 "paid": round(float(went @ points), 6),
-                "visits": told.visits_at(points != 0).rounded(),
+                "visits": rewarded.rounded(),
                 "visited": int(went @ (points != 0)),
                 "without_rewards": round(float(visits[0] @ (points != 0)), 1),
             }
