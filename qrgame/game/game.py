@@ -78,6 +78,8 @@ class Game:
         ]
         """Where the columns of `rewards.theta` stand among a follower's parameters."""
         self.target = self._read_target()
+        self.wished = self._read_wished()
+        """The floors and ceilings of a one-sided wish for rates. 0 and 1 stand for no wish."""
 
     @cached_property
     def followers(self) -> tuple[Follower, ...]:
@@ -138,13 +140,13 @@ class Game:
         return follower.reward_weight
 
     def _read_target(self) -> ChoiceModel | Floats | None:
-        """A model, or the wanted visit rates."""
+        """A model, or the wanted visit rates. Of a one-sided wish, the floors."""
         spec = self.spec.target
         if spec is None:
             return None
-        if spec.visit_rates is None:
-            if spec.at_least:
-                raise InputError("target.at_least: needs visit_rates")
+        if spec.visit_rates is None and spec.at_least:
+            raise InputError("target.at_least: needs visit_rates")
+        if spec.visit_rates is None and spec.at_most is None:
             model = read_utility(spec, self.spec.sites, self.constraints, "target")
             return model.on_graph(_union(model.graph, self.graph))
         if any(getattr(spec, key) is not None for key in UtilitySpec.model_fields):
@@ -154,9 +156,26 @@ class Game:
                 "target.visit_rates: they say nothing about pairs; with rewards on pairs, "
                 "give the target as a model"
             )
-        rates = shaped(spec.visit_rates, (len(self.sites),), "target.visit_rates")
+        return self._rates(spec.visit_rates, 0.0, "target.visit_rates")
+
+    def _read_wished(self) -> tuple[Floats, Floats] | None:
+        spec = self.spec.target
+        if spec is None or not (spec.at_least or spec.at_most is not None):
+            return None
+        if spec.visit_rates is not None and not spec.at_least:
+            raise InputError("target.at_most: visit_rates beside it are floors; set at_least")
+        floors = np.asarray(self.target)
+        ceilings = self._rates(spec.at_most, 1.0, "target.at_most")
+        if (floors > ceilings).any():
+            site = self.sites[np.argmax(floors > ceilings)]
+            raise InputError(f"target.at_most: it is below the least rate wanted at {site!r}")
+        return floors, ceilings
+
+    def _rates(self, given: Floats | None, default: float, field: str) -> Floats:
+        size = len(self.sites)
+        rates = np.full(size, default) if given is None else shaped(given, (size,), field)
         if ((rates < 0) | (rates > 1)).any():
-            raise InputError("target.visit_rates: each must be between 0 and 1")
+            raise InputError(f"{field}: each must be between 0 and 1")
         return rates
 
 

@@ -60,6 +60,7 @@ class FollowerKeys(UtilityKeys, total=False):
 class TargetKeys(UtilityKeys, total=False):
     visit_rates: Values
     at_least: bool
+    at_most: Values
 
 
 class TermKeys(TypedDict, total=False):

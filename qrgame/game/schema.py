@@ -124,7 +124,9 @@ class FollowerSpec(UtilitySpec):
 class TargetSpec(UtilitySpec):
     visit_rates: fields.PerSite | None = None
     at_least: bool | None = None
-    """The rates are floors, so the constraints need only allow some rates as high."""
+    """The rates are floors, and a higher rate is welcome."""
+    at_most: fields.PerSite | None = None
+    """Ceilings on the rates."""
 
 
 def _once_each(value: Any) -> Any:

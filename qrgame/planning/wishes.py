@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from qrgame.formats.history import read_history
+from qrgame.formats import history
 from qrgame.formats.sheet import reward_names
 from qrgame.formats.tables import read_table
 from qrgame.game.game import Game
 from qrgame.game.keys import Values
 from qrgame.game.labels import by_label, is_a, is_keyed
-from qrgame.game.names import Names, some, standard_periods
+from qrgame.game.names import Names, some
 from qrgame.game.schema import FollowerSpec, RewardsSpec, shaped
 from qrgame.leader.solve import solve
 from qrgame.planning.attainable import attainable
@@ -75,19 +75,8 @@ def on_top_of(game: Game, standing: Values) -> Game:
 
 
 def read_mean_rewards(path: str | Path, game: Game) -> Floats:
-    """Each site's mean over the periods of a history, or its row in a table with no periods.
-
-    Of a sheet that was itself made on top of something, only that counts.
-    """
-    table = read_table(path, "site", "reward")
-    labels = table.columns.setdefault("period", ["all"] * len(table.lines))
-    if standing := table.columns.pop("on top of", None):
-        cells = zip(standing, table.columns["reward"], strict=True)
-        table.columns["reward"] = [stays or posted for stays, posted in cells]
-    names, periods = _site_names(game), set(standard_periods(labels, path).values())
-    for name in dict.fromkeys(table.text("site")):
-        names.require(name, str(path))
-    return read_history(table, sorted(periods), names)[0].mean(axis=0)
+    """Each site's mean over the periods of a history, or its row in a table with no periods."""
+    return history.read_mean_rewards(path, _site_names(game))
 
 
 def _with_followers(

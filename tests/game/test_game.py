@@ -52,6 +52,8 @@ ROUTE = {"links": [[0, 1], [1, 2], [0, 2]], "from": 0, "to": 2}
         ({"target": None}, "target: missing"),
         ({"target": {"visit_rates": [0, 0.5, 2]}}, "target.visit_rates: each must be between"),
         ({"target": {"visit_rates": [0, 0, 0], "at_least": "x"}}, "target.at_least"),
+        ({"target": {"visit_rates": [0, 0, 0], "at_most": [1, 1, 1]}}, "set at_least"),
+        ({"target": {"visit_rates": [1, 1, 1], "at_least": True, "at_most": [1, 0, 1]}}, "below"),
         ({"target": {"utility": 1, "at_least": True}}, "target.at_least: needs visit_rates"),
         ({"sites": {"a", "b", "c"}}, "sites: a set has no order"),
         ({"crowd": 0}, "crowd: .* greater than 0"),
