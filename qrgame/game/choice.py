@@ -13,12 +13,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from qrgame.game.route import Route
+from qrgame.game.rows import WholeRows
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.errors import NoAllowedSet
-
-ROUNDING = 1e-9
-"""How far a set may overstep a constraint, relative to the row's largest weight."""
 
 
 class Neighbours(NamedTuple):
@@ -152,39 +150,21 @@ class Constraints:
         )
 
     @cached_property
-    def bounds(self) -> tuple[Floats, Floats]:
-        """The bounds to test against, widened so that 0.1 + 0.2 is at most 0.3."""
-        slack = ROUNDING * np.abs(self.weights).max(axis=1)
-        return self.lower - slack, self.upper + slack
+    def whole(self) -> WholeRows:
+        """The rows as samplers and solvers read them."""
+        return WholeRows.of(self.weights, self.lower, self.upper)
 
     def allow(self, sets: Sets) -> Sets:
         """Which sets meet the rows and the route. Only the oracle can see `custom`."""
         if self.mixed:
             return np.any([self.case(k).allow(sets) for k in range(len(self.cases.shares))], axis=0)
-        lower, upper = self.bounds
-        used = sets @ self.weights.T if len(lower) else np.zeros((len(sets), 0))
-        allowed = np.all((used >= lower) & (used <= upper), axis=1)
+        allowed = self.whole.met(sets).all(axis=1)
         return allowed if self.route is None else allowed & self.route.allow(sets)
 
     @cached_property
     def forced(self) -> tuple[Sets, Sets]:
         """The sites that the rows, one at a time, show to be always visited, and never."""
-        (lower, upper), (row, site) = self.bounds, np.nonzero(self.weights)
-        weight, (always, never) = self.weights[row, site], np.zeros((2, self.size), dtype=bool)
-        while True:
-            free, used = ~(always | never)[site], self.weights @ always
-            least = used + np.bincount(row, np.minimum(weight, 0) * free, len(used))
-            most = used + np.bincount(row, np.maximum(weight, 0) * free, len(used))
-            if ((least > upper) | (most < lower)).any():
-                raise NoAllowedSet
-            low = free & (np.abs(weight) > (upper - least)[row])
-            high = free & (np.abs(weight) > (most - lower)[row])
-            if not (low | high).any():
-                return always, never
-            always[site[np.where(weight > 0, high, low)]] = True
-            never[site[np.where(weight > 0, low, high)]] = True
-            if (always & never).any():
-                raise NoAllowedSet
+        return self.whole.forced()
 
     @property
     def size(self) -> int:

@@ -96,12 +96,9 @@ class Oracle:
         from qrgame.models.query import Query
 
         model, constraints, rows = self.model, self.model.constraints, []
-        for k, weights in enumerate(constraints.weights):
-            sites, sizes = np.flatnonzero(weights), np.abs(weights[weights != 0])
-            # A narrow row's allowance for rounding is within any solver's tolerance.
-            narrow = sizes.max(initial=0) < 1000 * sizes.min(initial=np.inf)
-            ends = (constraints.lower, constraints.upper) if narrow else constraints.bounds
-            rows.append(Row(f"constraints[{k}]", sites, weights[sites], ends[0][k], ends[1][k]))
+        for weights, lower, upper, source in zip(*constraints.whole, strict=True):
+            sites = np.flatnonzero(weights)
+            rows.append(Row(f"constraints[{source}]", sites, weights[sites], lower, upper))
         cell = Cell(
             linear=model.linear,
             pairs=model.graph.pairs,
@@ -209,9 +206,8 @@ class CellEnumerator:
             allowed = oracle.allow(found[:, : oracle.model.size])
             if allowed.any() or not len(found):
                 return found[allowed]
-        rows = oracle.model.constraints
-        used = rows.weights @ found[0, : rows.size]
-        broken = np.flatnonzero(used != used.clip(*rows.bounds))
+        rows = oracle.model.constraints.whole
+        broken = rows.sources[~rows.met(found[:1, : oracle.model.size])[0]]
         raise SolverError(
             f"solver {oracle.solver.name!r} keeps returning sets that break "
             f"{f'constraints[{broken[0]}]' if len(broken) else 'the custom constraints'} "

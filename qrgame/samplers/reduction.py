@@ -33,7 +33,8 @@ class Reduction:
         pairs = np.where((ends == zero).any(axis=1), zero, ends.min(axis=1, initial=zero + 1))
         pairs[both_free] = np.arange(size, zero)
         self._sources = np.r_[sites, pairs]
-        self._constraints = _binding_rows(rows, free)
+        left = rows.whole.given(self._always, free)
+        self._constraints = Constraints(left.weights, left.lower, left.upper)
 
     def reduce(self, model: ChoiceModel) -> ChoiceModel:
         sums = np.bincount(self._sources, model.parameters, self._zero + 2).astype(float)
@@ -55,16 +56,6 @@ class Reduction:
         padded[..., :-2] = values
         padded[..., -1] = always
         return padded[..., self._sources]
-
-
-def _binding_rows(rows: Constraints, free: Sets) -> Constraints:
-    """The rows that some set of the free sites would break."""
-    weights = rows.weights[:, free]
-    used = rows.weights @ (rows.forced[0] & ~free)
-    least = used + np.minimum(weights, 0).sum(axis=1)
-    most = used + np.maximum(weights, 0).sum(axis=1)
-    binds = (least < rows.bounds[0]) | (most > rows.bounds[1])
-    return Constraints(weights[binds], (rows.lower - used)[binds], (rows.upper - used)[binds])
 
 
 _REDUCTIONS: WeakKeyDictionary[Constraints, WeakKeyDictionary[Graph, Reduction]] = (

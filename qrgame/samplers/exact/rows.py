@@ -7,9 +7,6 @@ import numpy as np
 from qrgame.game.choice import Constraints
 from qrgame.runtime.arrays import Ints, Sets
 
-SCALE = 720720e8
-"""It makes decimals whole, and also thirds, sevenths and so on, yet sums stay below 2^53."""
-
 
 class Rows(NamedTuple):
     """The rows that bind, on the sites that are free, and then a row for each forced site.
@@ -26,24 +23,18 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, constraints: Constraints) -> "Rows":
         always, never = constraints.forced
-        row, site = np.nonzero((constraints.weights != 0) & ~(always | never))
-        count, weight = len(constraints.lower), constraints.weights[row, site]
-        totals = np.bincount(row, np.abs(weight), count)
-        unit = 10 ** np.floor(np.log10(np.where(totals > 0, totals, 1)))
-        weight = np.rint(weight / unit[row] * SCALE)
-        least, most = (np.bincount(row, end(weight, 0), count) for end in (np.minimum, np.maximum))
-        lower, upper = (np.array(constraints.bounds) - constraints.weights @ always) / unit * SCALE
-        lower, upper = np.maximum(np.ceil(lower), least), np.minimum(np.floor(upper), most)
-        binds = (totals > 0) & ((lower > least) | (upper < most))
-        kept, forced = binds[row] & (weight != 0), np.flatnonzero(always | never)
-        parts = [
-            ((binds.cumsum() - 1)[row[kept]], binds.sum() + np.arange(len(forced))),
-            (site[kept], forced),
-            (weight[kept], np.ones(len(forced))),
-            (lower[binds], always[forced]),
-            (upper[binds], always[forced]),
-        ]
-        return cls(*(np.concatenate(part).astype(np.int64) for part in parts))
+        free = ~(always | never)
+        weights, lower, upper, _ = constraints.whole.given(always, free)
+        row, column = np.nonzero(weights)
+        forced = np.flatnonzero(~free)
+        least, most = weights.clip(max=0).sum(axis=1), weights.clip(min=0).sum(axis=1)
+        return cls(
+            row=np.r_[row, len(lower) + np.arange(len(forced))],
+            site=np.r_[np.flatnonzero(free)[column], forced],
+            weight=np.r_[weights[row, column], np.ones(len(forced))].astype(np.int64),
+            lower=np.r_[np.maximum(lower, least), always[forced]].astype(np.int64),
+            upper=np.r_[np.minimum(upper, most), always[forced]].astype(np.int64),
+        )
 
     @property
     def lengths(self) -> Ints:

@@ -32,8 +32,7 @@ def moves_cross(constraints: Constraints) -> bool:
     if constraints.custom is not None or constraints.route is not None:
         return False
     always, never = constraints.forced
-    weights = constraints.weights[:, ~(always | never)]
-    lower, upper = constraints.bounds - constraints.weights @ always
+    weights, lower, upper, _ = constraints.whole.given(always, ~(always | never))
     floored, capped = lower > weights.clip(max=0).sum(axis=1), upper < weights.clip(0).sum(axis=1)
     # Each bound that can be broken, as limits @ x <= room.
     limits, room = np.r_[-weights[floored], weights[capped]], np.r_[-lower[floored], upper[capped]]

@@ -90,12 +90,11 @@ class Scanner:
         return sets.reshape(-1, model.size), sums
 
 
-def scaled(rows: Constraints) -> Rows:
-    """Each row in units of its largest weight."""
-    scale = np.abs(rows.weights).max(axis=1)
-    scale[scale == 0] = 1
-    weights = np.ascontiguousarray(rows.weights / scale[:, None])
-    return weights, rows.bounds[0] / scale, rows.bounds[1] / scale
+def scaled(constraints: Constraints) -> Rows:
+    """Each row in units of about its largest weight. Powers of two keep its sums exact."""
+    weights, lower, upper, _ = constraints.whole
+    unit = 2 ** np.log2(np.abs(weights).max(axis=1, initial=1)).round()
+    return weights / unit[:, None], lower / unit, upper / unit
 
 
 def _sharpen_pairs(model: ChoiceModel, moments: Floats, visits: Floats) -> None:

@@ -29,7 +29,7 @@ def full_scan(
     model: ChoiceModel, parities: Parities, level: int, thresholds: Floats
 ) -> Iterator[Sets]:
     """The points that meet k >= `level` parities, the constraints and u >= thresholds[k]."""
-    nest, rows = parities.nest, model.constraints
+    nest, rows = parities.nest, model.constraints.whole
     steps = nest.steps[nest.depths >= level]
     bits = len(steps)
     masks = steps.T @ (1 << np.arange(bits))
@@ -47,7 +47,7 @@ def full_scan(
     least = thresholds[np.r_[nest.end - 1, nest.depths[:bits]]] - means[0]
     # The most that the transform, in single precision, can round by.
     rounding = 1e-7 * (np.count_nonzero(terms, axis=1) + 20) * np.abs(terms).sum(axis=1)
-    lower, upper = (np.r_[0, bound - means[1:]] for bound in rows.bounds)
+    lower, upper = (np.r_[0, bound - means[1:]] for bound in (rows.lower, rows.upper))
     least, lower, upper = least - rounding[0], lower - rounding, upper + rounding
     term_masks = np.r_[masks, masks[first] ^ masks[second]]
     found = np.empty(2 << (_LANE_BITS + _ROW_BITS), dtype=np.int64)

@@ -99,8 +99,9 @@ class Plan:
         """
         model, sizes = self.model, np.abs(self.model.couplings)
         relaxed = model.offset + (model.linear.sum() + np.maximum(model.couplings, 0).sum()) / 2
-        used = model.constraints.weights.sum(axis=1) / 2
-        if not sizes.any() or (used != used.clip(*model.constraints.bounds)).any():
+        rows = model.constraints.whole
+        used = rows.weights.sum(axis=1) / 2
+        if not sizes.any() or (used != used.clip(rows.lower, rows.upper)).any():
             return 0.0
         gained = (relaxed - self.survey.known.utilities[0]) / max(sizes @ sizes / sizes.sum(), 0.5)
         fields = 2 * model.linear + model.coupling_matrix().sum(axis=1)

@@ -66,8 +66,8 @@ def budgets(model: ChoiceModel, best: Sets) -> list[Budget]:
     costs = losses - (shared if shared.mean() < spectral else spectral) / 2
     top = float(model.utility(best[None])[0])
     found = [Budget.from_row(costs * signs, top - costs @ best, 1)]
-    rows = model.constraints
-    for weights, lower, upper in list(zip(rows.weights, *rows.bounds, strict=True))[:8]:
+    rows = model.constraints.whole
+    for weights, lower, upper in list(zip(rows.weights, rows.lower, rows.upper, strict=True))[:8]:
         sides = (weights, upper), (-weights, -lower)
         found += [Budget.from_row(row, end, 0) for row, end in sides if np.isfinite(end)]
     return found

@@ -127,7 +127,7 @@ def _moves(
         gains = np.r_[gains, np.where(sets[where], -np.inf, swaps)]
     row, flipped = np.nonzero(gains > needed[at, None])
     at, dropped, gains = at[row], dropped[row], gains[row, flipped]
-    for weights, lower, upper in zip(constraints.weights, *constraints.bounds, strict=True):
+    for weights, lower, upper, _ in zip(*constraints.whole, strict=True):
         used = (sets @ weights)[at] - np.r_[weights, 0][dropped]
         used += signs[at, flipped] * weights[flipped]
         fits = (used >= lower) & (used <= upper)

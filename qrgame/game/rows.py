@@ -1,0 +1,170 @@
+"""Linear rows on sets, in whole numbers: the one meaning of "this row is met".
+
+A set meets lower <= w . x <= upper if it does so to the rounding of the terms in play: the bound,
+and the weights of the sites that it visits. So 0.1 + 0.2 is at most 0.3, and 1e12 + 1 is more than
+1e12. Each row is scaled to whole numbers that floats add exactly, with the allowance for rounding
+folded into its bounds. Samplers may then add and subtract in any order, and all of them agree.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.errors import InputError, NoAllowedSet
+
+DUST = 1e-15
+"""What is left of a zero that was computed in floats, as 0.1 + 0.2 - 0.3 is."""
+ROUNDING = 1e-14
+"""The relative error that a weight or a bound may have gathered before it reached us."""
+ACCURACY = 1e-11
+"""The most that an allowed set may overstep a row, relative to the terms in play."""
+LARGEST_TOTAL = 2.0**50
+"""Floats add whole numbers exactly up to 2^53. The spare bits allow differences of sums."""
+_MANY_DIVISORS = 720720
+"""Every number up to 16 divides it, so it makes thirds and sevenths whole."""
+_GRIDS = np.r_[10.0 ** np.arange(15), _MANY_DIVISORS * 10.0 ** np.arange(10)]
+"""Scales to try, for weights whose sizes add up to between 0.1 and 1. The last is the finest."""
+_ON_GRID = 0.05
+"""Weights that are this near to whole numbers, in all, are taken to mean them."""
+_LEAST_REFINEMENT = 100
+"""A finer row has weights at least this many times smaller than those of the row before it."""
+
+Row = tuple[Floats, float, float]
+
+
+class WholeRows(NamedTuple):
+    """lower <= weights @ x <= upper, with no slack. Every number is whole, or an infinite bound."""
+
+    weights: Floats
+    lower: Floats
+    upper: Floats
+    sources: Ints
+    """The given row that each stands for. One whose weights span very far may need several."""
+
+    @classmethod
+    def of(cls, weights: Floats, lower: Floats, upper: Floats) -> "WholeRows":
+        totals = np.abs(weights).sum(axis=1)
+        if (faulty := ~np.isfinite(totals) | np.isnan(lower) | np.isnan(upper)).any():
+            raise InputError(
+                f"constraints[{faulty.argmax()}]: has an infinite weight, or a value that is NaN"
+            )
+        numbers = np.column_stack([weights, lower, upper]).astype(float)
+        as_given = (numbers == np.rint(numbers)).all(axis=1) & (totals <= LARGEST_TOTAL)
+        sources = np.arange(len(numbers))
+        if not as_given.all():
+            parts = [
+                [numbers[k]] if as_given[k] else [np.hstack(row) for row in _rescaled(numbers[k])]
+                for k in sources
+            ]
+            numbers = np.concatenate(parts)
+            sources = sources.repeat([len(part) for part in parts])
+        weights, lower, upper = numbers[:, :-2].copy(), numbers[:, -2], numbers[:, -1]
+        return cls(weights, lower.copy(), upper.copy(), sources)._tightened()
+
+    def met(self, sets: Sets) -> Sets:
+        """For each set, and each row."""
+        used = sets @ self.weights.T if len(self.lower) else np.zeros((len(sets), 0))
+        return (used >= self.lower) & (used <= self.upper)
+
+    def forced(self) -> tuple[Sets, Sets]:
+        """The sites that the rows, one at a time, show to be always visited, and never."""
+        count, size = self.weights.shape
+        row, site = np.nonzero(self.weights)
+        weight = self.weights[row, site]
+        always, never = np.zeros((2, size), dtype=bool)
+        while True:
+            free = ~(always | never)[site]
+            used = self.weights @ always
+            least = used + np.bincount(row, np.minimum(weight, 0) * free, count)
+            most = used + np.bincount(row, np.maximum(weight, 0) * free, count)
+            if (np.maximum(least, self.lower) > np.minimum(most, self.upper)).any():
+                raise NoAllowedSet
+            kept_low = free & (np.abs(weight) > (self.upper - least)[row])
+            kept_high = free & (np.abs(weight) > (most - self.lower)[row])
+            if not (kept_low | kept_high).any():
+                return always, never
+            always[site[np.where(weight > 0, kept_high, kept_low)]] = True
+            never[site[np.where(weight > 0, kept_low, kept_high)]] = True
+            if (always & never).any():
+                raise NoAllowedSet
+
+    def given(self, visited: Sets, free: Sets) -> "WholeRows":
+        """The rows that still bind on the `free` sites, given which others are `visited`."""
+        weights = self.weights[:, free]
+        used = self.weights @ (visited & ~free)
+        lower, upper = self.lower - used, self.upper - used
+        least, most = _extremes(weights)
+        binds = (least < lower) | (most > upper)
+        return WholeRows(weights[binds], lower[binds], upper[binds], self.sources[binds])
+
+    def _tightened(self) -> "WholeRows":
+        """Cut each big M of a one-sided row down to size: x - 1e9 y <= 0 becomes x - y <= 0.
+
+        A weight larger than the most by which the row can be broken acts just as that amount does.
+        """
+        least, most = _extremes(self.weights)
+        over, under = most - self.upper, self.lower - least
+        for k in np.flatnonzero((over > 0) != (under > 0)):
+            excess = max(over[k], under[k])
+            self.weights[k] = self.weights[k].clip(-excess, excess)
+            new_least, new_most = _extremes(self.weights[k])
+            self.lower[k] = new_least + excess if under[k] > 0 else -np.inf
+            self.upper[k] = new_most - excess if over[k] > 0 else np.inf
+        return self
+
+
+def without_dust(numbers: Floats, largest_weight: float) -> Floats:
+    """Zero the numbers of a row that are tiny, both in themselves and beside its largest weight."""
+    return np.where(np.abs(numbers) < DUST * min(largest_weight, 1), 0.0, numbers)
+
+
+def _extremes(weights: Floats) -> tuple[Floats, Floats]:
+    return np.minimum(weights, 0).sum(axis=-1), np.maximum(weights, 0).sum(axis=-1)
+
+
+def _rescaled(numbers: Floats) -> Iterator[Row]:
+    """Rows in whole numbers that together mean the row with these weights and two bounds.
+
+    Rounding to a grid that holds the large weights can blur a set that visits only small ones.
+    Such sets get a finer row, which drops the large weights that use up room, and is switched off
+    by those that make room. It is implied by the given row, so it loses no set.
+    """
+    numbers = without_dust(numbers, np.abs(numbers[:-2]).max())
+    weights, (lower, upper) = numbers[:-2], numbers[-2:]
+    row, first_error = _rounded(weights, lower, upper)
+    yield row
+    for side, limit in (weights, upper), (-weights, -lower):
+        error, small = first_error, side
+        while small.any():
+            cut = min(error / ACCURACY, np.abs(small).max() / _LEAST_REFINEMENT)
+            small = np.where(np.abs(side) < cut, side, 0)
+            excess = small.clip(min=0).sum() - limit
+            if abs(limit) >= cut or excess <= 0:
+                break
+            switches = -excess * (side <= -cut)
+            row, error = _rounded(small + switches, -np.inf, limit)
+            yield row
+
+
+def _rounded(weights: Floats, lower: float, upper: float) -> tuple[Row, float]:
+    """The row on the coarsest grid that holds it, and the most that it may now be overstepped."""
+    total = np.abs(weights).sum()
+    if total == 0:
+        return (weights, np.ceil(lower), np.floor(upper)), 0.0
+    scales = _GRIDS / 10 ** np.ceil(np.log10(total))
+    scaled = np.outer(scales, weights)
+    errors = np.abs(scaled - np.rint(scaled))
+    fits = (errors <= ROUNDING * np.abs(scaled)).all(axis=1) & (errors.sum(axis=1) <= _ON_GRID)
+    fits[-1] = True
+    grid = fits.argmax()
+    scale, error = scales[grid], errors[grid].sum()
+    slack = error + ROUNDING * total * scale
+    if grid < len(scales) - 1:  # sums are exact, so a bound need only find its own whole number
+        slack = min(slack, 0.5 - _ON_GRID)
+    limits = np.array([-lower, upper]) * scale
+    whole = np.floor(limits + slack)
+    finite = np.isfinite(limits)
+    widening = (whole[finite] - limits[finite]).max(initial=0)
+    return (np.rint(scaled[grid]), -whole[0], whole[1]), (error + widening) / scale
