@@ -79,7 +79,7 @@ class WholeRows(NamedTuple):
             used = self.weights @ always
             least = used + np.bincount(row, np.minimum(weight, 0) * free, count)
             most = used + np.bincount(row, np.maximum(weight, 0) * free, count)
-            if (np.maximum(least, self.lower) > np.minimum(most, self.upper)).any():
+            if ((least > self.upper) | (most < self.lower)).any():
                 raise NoAllowedSet
             kept_low = free & (np.abs(weight) > (self.upper - least)[row])
             kept_high = free & (np.abs(weight) > (most - self.lower)[row])
@@ -153,18 +153,20 @@ def _rounded(weights: Floats, lower: float, upper: float) -> tuple[Row, float]:
     total = np.abs(weights).sum()
     if total == 0:
         return (weights, np.ceil(lower), np.floor(upper)), 0.0
-    scales = _GRIDS / 10 ** np.ceil(np.log10(total))
-    scaled = np.outer(scales, weights)
+    unit = 10 ** np.ceil(np.log10(total))
+    scaled = np.outer(_GRIDS, weights / unit)
     errors = np.abs(scaled - np.rint(scaled))
     fits = (errors <= ROUNDING * np.abs(scaled)).all(axis=1) & (errors.sum(axis=1) <= _ON_GRID)
     fits[-1] = True
     grid = fits.argmax()
-    scale, error = scales[grid], errors[grid].sum()
-    slack = error + ROUNDING * total * scale
-    if grid < len(scales) - 1:  # sums are exact, so a bound need only find its own whole number
+    error = errors[grid].sum()
+    slack = error + ROUNDING * np.abs(scaled[grid]).sum()
+    if grid < len(_GRIDS) - 1:  # sums are exact, so a bound need only find its own whole number
         slack = min(slack, 0.5 - _ON_GRID)
-    limits = np.array([-lower, upper]) * scale
+    limits = np.array([-lower, upper]) / unit * _GRIDS[grid]
     whole = np.floor(limits + slack)
+    if whole.sum() < 0:  # no whole number lies between the bounds
+        return (0 * weights, 1.0, np.inf), 0.0
     finite = np.isfinite(limits)
     widening = (whole[finite] - limits[finite]).max(initial=0)
-    return (np.rint(scaled[grid]), -whole[0], whole[1]), (error + widening) / scale
+    return (np.rint(scaled[grid]), -whole[0], whole[1]), (error + widening) / _GRIDS[grid] * unit

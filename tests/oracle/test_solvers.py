@@ -188,8 +188,7 @@ def test_a_row_that_spans_far_loses_no_set(name, span):
         rows = Constraints(weights[None], np.array([used - 2.5]), np.array([used + 3.5]))
         oracle = Oracle(Solver(name), replace(random_model(seed, 8), constraints=rows))
         parity = np.r_[True, rng.random(8) < 0.5]
-        slack = 1e-9 * np.abs(weights).max()
-        fits = np.abs(sets @ weights - used - 0.5) <= 3 + slack
+        fits = np.abs(sets @ weights - used - 0.5) <= 3
         expected = sets[fits & (sets[:, parity[:-1]].sum(axis=1) % 2 == parity[-1])]
         assert as_keys(listed(oracle, parity[None])) == as_keys(expected)
 
