@@ -9,7 +9,7 @@ from numpy.random import Generator
 from scipy.special import stdtrit
 
 from qrgame.game.choice import ChoiceModel
-from qrgame.runtime.arrays import Floats, Sets
+from qrgame.runtime.arrays import Floats, Ints, Sets
 
 Guarantee = Literal["exact", "bounded", "heuristic"]
 """From strongest to weakest."""
@@ -84,6 +84,8 @@ class Estimate(Assurance):
     """A weighted sample, for reweighting to nearby models. An exact estimate has none."""
     weights: Floats | None = None
     """They sum to one."""
+    strata: Ints | None = None
+    """The case of each set, where the model has several. No reward moves weight between cases."""
     resolution: float = 0.0
     """1 / the number of draws: an event three times as likely shows in 95% of estimates."""
     peaked: bool = False
@@ -113,7 +115,11 @@ class Estimate(Assurance):
 
 
 class Sampler(Protocol):
-    """Results depend on the model, the effort and the generator alone, never on the clock."""
+    """Results depend on the model, the effort and the generator alone, never on the clock.
+
+    A type with several trips or sizes reaches a sampler one case at a time, unless the sampler has
+    a true attribute `takes_cases`.
+    """
 
     @property
     def name(self) -> str:

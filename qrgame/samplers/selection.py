@@ -126,7 +126,7 @@ class Selector:
             if candidate.name in refusals:
                 continue
             try:
-                seconds = self.samplers[candidate.name].cost(model, rng.spawn(1)[0])
+                seconds = _suited(self.samplers[candidate.name], model).cost(model, rng.spawn(1)[0])
             except OutOfReach as refusal:
                 refusals[candidate.name] = str(refusal)
                 continue
@@ -136,7 +136,7 @@ class Selector:
         if costs:
             return self._chosen(min(costs, key=costs.__getitem__), refusals)
         if self.named is not None:
-            return Choice(self.named, _NAMED)
+            return Choice(_suited(self.named, model), _NAMED)
         raise _refusal(model, refusals)
 
     def _chosen(self, candidate: Candidate, refusals: Mapping[str, str]) -> Choice:
@@ -175,6 +175,12 @@ class Selector:
                 refusals[sampler.name] = str(refusal)
             else:
                 return restored(model, replace(answer, sampler=sampler.name, reason=reason))
+
+
+def _suited(sampler: Sampler, model: ChoiceModel) -> Sampler:
+    if model.constraints.mixed and not getattr(sampler, "takes_cases", False):
+        raise OutOfReach(f"{sampler.name} takes one trip or size at a time")
+    return sampler
 
 
 def _refusal(model: ChoiceModel, refusals: Mapping[str, str]) -> OutOfReach:

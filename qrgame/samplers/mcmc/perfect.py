@@ -1,6 +1,7 @@
 """Exact draws by coupling from the past (Propp and Wilson) with a bounding chain (Huber).
 
-log Z comes by bridge sampling (Bennett's acceptance ratio), starting from independent sites.
+Rows are met by rejection. log Z comes by bridge sampling (Bennett's acceptance ratio), starting
+from independent sites. On a route, draws and log Z come from walks instead: see walks.py.
 """
 
 import math
@@ -8,6 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import expit, logit
 
 from qrgame.game.choice import ChoiceModel, Constraints
 from qrgame.runtime.arrays import Floats, Sets
@@ -16,95 +18,169 @@ from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.mcmc.allowed import allowed_share, by_rejection, refuse_unseen
 from qrgame.samplers.mcmc.replicates import REPLICATES, STUDENT, per_chain, pooled, utilities
 from qrgame.samplers.mcmc.scanner import Scanner, new_keys
+from qrgame.samplers.mcmc.walks import walking
 
-_PILOT_RUNS = 16
+_PILOT_RUNS, _FIRST_RUNS = 16, 4
+"""The first few are enough to refuse a hopeless model."""
 _PILOT_SECONDS = 0.15
 """By operation counts, never by the clock."""
+_PILOT_SWEEPS = 24, 1000
+_PILOT_DRAWS = 32, 1024
+"""The least and the most that a pilot may use, whatever it can afford."""
+_LENIENCE = 4
+"""A later pilot gets this many times the work of the one that accepted the model."""
+_MEAN_FIELD_STEPS = 20
 _LEAST_OVERLAP = 0.5
 """Two models that overlap less get another between them. Equal models overlap by 1."""
+_WEAK_DIVERGENCE, _WEAK_SAVING = 0.1, 4
+"""A bridge as short as this leaves so little noise that a part of the effort will do."""
+_LEAST_BRIDGE_DRAWS, _LEAST_COUNTED_DRAWS = 256, 2048
+"""The second is for when the share of allowed sets must be counted too."""
+_LEAST_ALLOWED_DRAWS = 200
+"""That share's log is then right to about 0.07."""
 
 
 @dataclass(frozen=True)
 class PerfectSampler:
-    """For weak or sparse couplings, and constraints that one draw in twenty or more meets."""
+    """For weak or sparse couplings, and constraints that one draw in twenty or more meets; and for
+    routes on which loops are costly.
+    """
 
     name = "perfect"
+    takes_cases = True
 
     def cost(self, model: ChoiceModel, rng: Generator) -> float:
-        past = _Past(model, rng, strict=True)
-        sweeps = 10_000 * (past.gap + 1) + 4 * REPLICATES * past.sweeps
-        return sweeps * past.scanner.sweep_seconds / past.share
+        if model.constraints.route and not model.constraints.custom:
+            with walking(model, rng) as walks:
+                return walks.cost()
+        past = _Past(_centred(model), rng, strict=True)
+        starting = 4 * REPLICATES * past.sweeps  # two bounds, and about one more look back
+        return (10_000 * (past.gap + 1) + starting) * past.scanner.sweep_seconds / past.share
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
-        return Draws(guarantee="bounded", delta=1.0, sets=_Past(model, rng).draw(count))
+        if model.constraints.route and not model.constraints.custom:
+            with walking(model, rng) as walks:
+                sets = walks.draw(count)
+        else:
+            sets = _Past(_centred(model), rng).draw(count)
+        return Draws(guarantee="bounded", delta=1.0, sets=sets)
 
     def estimate(
         self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
     ) -> Estimate:
         """Each replicate is a Gibbs chain from an exact draw, so every state follows P exactly."""
-        past = _Past(model, rng)
+        if model.constraints.route and not model.constraints.custom:
+            with walking(model, rng) as walks:
+                return walks.estimate(effort)
+        past = _Past(_centred(model), rng)
         length, keep = per_chain(model, effort, REPLICATES)
-        estimate = pooled(model, *past.observe(length, keep), REPLICATES * length / past.clump)
+        sets, replicates = past.observe(length, keep)
+        estimate = pooled(model, sets, replicates, draws=REPLICATES * length / past.clump)
         estimate = replace(estimate, guarantee="bounded", delta=1.0)
         estimate = replace(estimate, errors=_errors(estimate, past.scanner))
         if not normalise:
             return estimate
-        value, error = _log_partition(estimate, max(effort, int(200 / past.share)), past)
+        effort = max(effort, int(_LEAST_ALLOWED_DRAWS / past.share))
+        value, error = _log_partition(past, estimate.moments, effort)
         return replace(estimate, log_partition=value, log_partition_error=error)
+
+
+def _centred(model: ChoiceModel) -> ChoiceModel:
+    """The same model, restated so that free draws often have the size that a row demands.
+
+    Where every set holds k sites, t can go on each site's utility and k t come off the offset.
+    Mean field finds the t at which the free sites add up to k.
+    """
+    rows = model.constraints
+    counts = (rows.lower == rows.upper) & (rows.weights == rows.weights[:, :1]).all(axis=1)
+    counts &= rows.weights[:, 0] != 0
+    if not counts.any():
+        return model
+    from scipy.optimize import brentq
+
+    row = counts.argmax()
+    size = round(rows.lower[row] / rows.weights[row, 0])
+    wanted = np.clip(size, 0.1, model.size - 0.1)  # no finite t gives none of the sites, or all
+    ends = model.graph.pairs
+    rates = np.full(model.size, wanted / model.size)
+    for _ in range(_MEAN_FIELD_STEPS):
+        pulls = model.couplings[:, None] * rates[ends[:, ::-1]]
+        fields = model.linear + np.bincount(ends.ravel(), pulls.ravel(), model.size)
+        even = logit(wanted / model.size)
+        bracket = even - fields.max() - 1, even - fields.min() + 1
+        tilt = brentq(lambda t, fields: expit(fields + t).sum() - wanted, *bracket, args=(fields,))
+        rates = (rates + expit(fields + tilt)) / 2
+    parameters = np.r_[model.linear + tilt, model.couplings]
+    return replace(model, parameters=parameters, offset=model.offset - size * tilt)
 
 
 class _Past:
     """What pilot runs say of a model. They are then discarded, so judging by them biases nothing.
 
-    A `strict` pilot allows a quarter of the sweeps, so that a model accepted beforehand is
-    hardly ever refused later.
+    A `strict` pilot allows less work, so that a model accepted beforehand is hardly ever refused.
     """
 
     def __init__(self, model: ChoiceModel, rng: Generator, *, strict: bool = False) -> None:
         refuse_unseen(model, "perfect")
-        self.scanner, self.rng = Scanner(model), rng
+        if model.constraints.mixed:
+            raise OutOfReach("perfect takes one size at a time")
+        self.scanner = Scanner(model)
+        self.rng = rng
+        lenience = 1 if strict else _LENIENCE
         affordable = int(_PILOT_SECONDS / self.scanner.sweep_seconds)
-        limit = min(max(affordable // _PILOT_RUNS, 24), 1000) * (1 if strict else 4)
-        keys = new_keys(_PILOT_RUNS, rng)
-        times, lags = self.scanner.from_past(keys[:4], limit, stop_early=True)[1]
+        limit = int(np.clip(affordable // _PILOT_RUNS, *_PILOT_SWEEPS)) * lenience
+        times, lags = self._meeting_times(limit)
+        quick, slow = int(times[2]), int(times[-3])
+        self.sweeps = slow
+        """How far back a draw first looks: far enough for most."""
+        # Meeting times spread over about twice the time in which the slowest site forgets its
+        # state. States are spaced to suit the average site, within a factor of 4 of the slowest's
+        # need; Rao-Blackwellising pays for the 2 sweeps saved.
+        spread = slow - quick
+        self.gap = max(min(int(2 * lags.mean()) - 1, spread - 2), spread // 4, 1)
+        self.clump = 1 + 2 / 3 * spread / self.gap
+        """At most how many times running a chain shows a rare event, once it shows it at all."""
+        least, most = _PILOT_DRAWS
+        draws = min(max(affordable // (2 * self.sweeps), least) * lenience, most)
+        self.share = allowed_share(
+            model.constraints, self._propose, "perfect", strict=strict, most=draws
+        )
+
+    def _meeting_times(self, limit: int) -> tuple[Floats, Floats]:
+        """The pilot runs' times in order, and their lags; or OutOfReach if most pass the limit."""
+        first, rest = np.split(new_keys(_PILOT_RUNS, self.rng), [_FIRST_RUNS])
+        _, (times, lags) = self.scanner.from_past(first, limit, stop_early=True)
         if times.min() <= limit:
-            more, lags = self.scanner.from_past(keys[4:], limit, stop_early=True)[1]
+            _, (more, lags) = self.scanner.from_past(rest, limit, stop_early=True)
             times = np.sort(np.concatenate([times, more]))
         if times[len(times) // 2] > limit:
             raise OutOfReach(
                 f"couplings too strong for perfect: its chains did not meet in {limit} sweeps"
             )
-        self.sweeps = int(times[-3])
-        """How far back a draw first looks: far enough for most."""
-        # Meeting times spread over about twice the time in which the slowest site forgets its
-        # state. States are spaced to suit the average site, within a factor of 4 of the slowest's
-        # need; Rao-Blackwellising pays for the 2 sweeps saved.
-        spread = int(times[-3] - times[2])
-        self.gap = max(min(int(2 * lags.mean()) - 1, spread - 2), spread // 4, 1)
-        self.clump = 1 + 2 / 3 * spread / self.gap
-        """At most how many times running a chain shows a rare event, once it shows it at all."""
-        most = max(affordable // (2 * self.sweeps), 32) * (1 if strict else 4)
-        self.share = allowed_share(
-            model.constraints, self._propose, "perfect", strict=strict, most=min(most, 1024)
-        )
+        return times, lags
 
     def draw(self, count: int) -> Sets:
         return by_rejection(self.scanner.model, self._propose, count, self.share)
 
     def observe(self, length: int, keep: int, *, moments: bool = True) -> tuple[Sets, Floats]:
         """Sets and moments from a chain for each replicate, begun at an exact draw."""
-        starts, replicates = self.draw(REPLICATES), REPLICATES * moments
-        return self.scanner.observe(starts, length, keep, self.rng, replicates, self.gap)
+        starts = self.draw(REPLICATES)
+        return self.scanner.observe(
+            starts, length, keep, self.rng, replicates=REPLICATES * moments, gap=self.gap
+        )
 
     def _propose(self, count: int) -> Sets:
         """Every run goes back until it meets, with the same random numbers: dropping slow runs
         would bias the rest. It ends, as each stretch of sweeps has the pilot's chance to meet.
         """
-        keys, sweeps = new_keys(count, self.rng), self.sweeps
-        sets, waiting = np.empty((count, self.scanner.model.size), bool), np.arange(count)
+        keys = new_keys(count, self.rng)
+        sets = np.empty((count, self.scanner.model.size), bool)
+        waiting = np.arange(count)
+        sweeps = self.sweeps
         while len(waiting):
             sets[waiting], (times, _) = self.scanner.from_past(keys[waiting], sweeps)
-            waiting, sweeps = waiting[times > sweeps], 2 * sweeps
+            waiting = waiting[times > sweeps]
+            sweeps *= 2
         return sets
 
 
@@ -113,37 +189,41 @@ def _errors(estimate: Estimate, scanner: Scanner) -> Floats | None:
     model = estimate.model
     if model.constraints:
         return None
-    least, most = np.exp(-np.logaddexp(0, [-scanner.terms.least, -scanner.terms.most]))
-    ranges = most - least + 1e-5
+    rounding = 1e-5  # of the chances that the scans add up
+    ranges = expit(scanner.terms.most) - expit(scanner.terms.least) + rounding
     ranges = np.concatenate([ranges, np.maximum(*ranges[model.graph.pairs.T])])
     spread = replace(estimate, resolution=0.0).moment_errors
-    return np.maximum(spread, 1.5 * estimate.resolution * ranges)
+    unseen = 3 * estimate.resolution  # the rule of three, which two errors must cover
+    return np.maximum(spread, unseen * ranges / 2)
 
 
-def _log_partition(estimate: Estimate, effort: int, past: _Past) -> tuple[float, float]:
+def _log_partition(past: _Past, moments: Floats, effort: int) -> tuple[float, float]:
     """log Z and its standard error, which comes from the spread between independent chains.
 
     The path leads from independent sites with the same rates to the model without its constraints.
     """
-    model, moments, terms = estimate.model, estimate.moments, past.scanner.terms
+    model = past.scanner.model
+    terms = past.scanner.terms
     free = ChoiceModel(model.graph, model.parameters, Constraints.none(model.size))
     if model.constraints:
-        moments = _Past(free, past.rng).observe(32, 0)[1].mean(axis=0)
+        _, rough = _Past(free, past.rng).observe(length=32, keep=0)
+        moments = rough.mean(axis=0)
     rates = moments[: model.size].clip(0, 1)
-    with np.errstate(divide="ignore"):
-        odds = (np.log(rates) - np.log1p(-rates)).clip(terms.least, terms.most)
+    odds = logit(rates).clip(terms.least, terms.most)
     # This is the two ends' symmetric KL, and its root the path's length in standard deviations.
-    divergence = model.couplings @ (moments[model.size :] - rates[model.graph.pairs].prod(axis=1))
-    stages = max(math.sqrt(abs(divergence)), 1)
-    # Weak couplings leave little noise, unless the share of allowed sets must be counted too.
-    draws = effort / (stages if abs(divergence) > 0.1 or model.constraints else 4)
-    _, length = per_chain(model, max(int(draws), 2048 if model.constraints else 256), REPLICATES)
+    covariances = moments[model.size :] - rates[model.graph.pairs].prod(axis=1)
+    divergence = abs(model.couplings @ covariances)
+    stages = max(math.sqrt(divergence), 1)
+    weak = divergence <= _WEAK_DIVERGENCE and not model.constraints
+    draws = int(effort / (_WEAK_SAVING if weak else stages))
+    least = _LEAST_COUNTED_DRAWS if model.constraints else _LEAST_BRIDGE_DRAWS
+    _, length = per_chain(model, max(draws, least), REPLICATES)
     start = np.concatenate([odds, np.zeros(len(model.couplings))])
     path = free.with_parameters(model.parameters - start)
 
     def sample(position: float) -> Sets:
         stage = _Past(free.with_parameters(start + position * path.parameters), past.rng)
-        return stage.observe(length, length, moments=False)[0]
+        return stage.observe(length, keep=length, moments=False)[0]
 
     def slopes(sets: Sets) -> Floats:
         return utilities(path, sets).reshape(REPLICATES, -1)
@@ -168,13 +248,15 @@ def _log_partition(estimate: Estimate, effort: int, past: _Past) -> tuple[float,
 def _bridge(below: Floats, above: Floats) -> tuple[Floats, float]:
     """The log ratio of two models' Z, as each chain sees it to first order, and their overlap.
 
-    The arguments are the upper model's utility less the lower's, on draws from each.
+    The arguments are the upper model's utility less the lower's, on draws from each. At Bennett's
+    ratio, the two samples have the same mean chance of having come from the other model.
     """
-    least, most = min(below.min(), above.min()), max(below.max(), above.max())
+    least = min(below.min(), above.min())
+    most = max(below.max(), above.max())
     ratio = (below.mean() + above.mean()) / 2
-    for _ in range(100):
-        # The chance that each draw came from the other model: the two means agree at the answer.
-        up, down = (1 + np.tanh((below - ratio) / 2)) / 2, (1 + np.tanh((ratio - above) / 2)) / 2
+    for _ in range(100):  # Newton's method, kept within a bracket
+        up = expit(below - ratio)
+        down = expit(ratio - above)
         imbalance = (up - down).mean(axis=1)
         slope = max(float((up * (1 - up) + down * (1 - down)).mean()), 1e-12)
         if abs(imbalance.mean()) < 1e-5:
