@@ -38,7 +38,10 @@ from qrgame.samplers.exact.states import (
 )
 
 _SMALLEST = 1e-280
-"""With a node this far below the layer's largest, the sums are done again in logs."""
+"""A node's sum is raised to this share of the layer's largest, and its chance marked _RAISED."""
+_RAISED = -1.0
+_NEGLIGIBLE = 1e-18
+"""If more probability than this reaches such nodes, the sums are done again in logs."""
 _BYTES_A_TERM = 12
 _SCRATCH_BYTES = 130
 """What splitting a layer by its pasts needs for each node, while it lasts."""
@@ -69,13 +72,11 @@ class Diagram:
         return _SECONDS_A_CALL + nodes + _SECONDS_A_TERM * len(self.layers.terms)
 
     def totals(self, model: ChoiceModel) -> tuple[float, Floats]:
-        log_partition, chances = self._chances(model)
-        moments = np.zeros(len(model.parameters))
-        _flow(*self.layers, self.shares, chances, np.zeros((3, self.widest)), moments)
+        log_partition, moments, _ = self._passes(model)
         return log_partition, moments
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Sets:
-        _, chances = self._chances(model)
+        _, _, chances = self._passes(model)
         layers = self.layers
         sites = layers.terms[layers.term_starts[:-1], 1]
         sets = np.empty((count, model.size), bool)
@@ -87,17 +88,19 @@ class Diagram:
             _descend(layers.starts, layers.children, sites, chances, roots, luck, some)
         return sets
 
-    def _chances(self, model: ChoiceModel) -> tuple[float, Floats]:
-        """The mean log Z, and the chance of a visit at each node."""
+    def _passes(self, model: ChoiceModel) -> tuple[float, Floats, Floats]:
+        """The mean log Z and moments, and the chance of a visit at each node."""
         chances = np.empty(len(self.layers.labels))
-        scratch = np.empty((3, self.widest))
         parameters = np.ascontiguousarray(model.parameters, float)
         for in_logs in False, True:
             check_deadline()
+            scratch = np.empty((3, self.widest))
             log_partition = _weigh(*self.layers, self.shares, parameters, in_logs, scratch, chances)
-            if log_partition > -np.inf:
+            moments = np.zeros(len(parameters))
+            lost = _flow(*self.layers, self.shares, chances, np.zeros_like(scratch), moments)
+            if lost < _NEGLIGIBLE:
                 break
-        return log_partition, chances
+        return log_partition, moments, chances
 
 
 def plan_diagram(graph: Graph, constraints: Constraints, max_bytes: int) -> Diagram:
@@ -248,7 +251,7 @@ def _weigh(
     scratch: Floats,
     chances: Floats,
 ) -> float:
-    """The mean log Z, or -inf if it needs logs. Sums are relative to the largest a layer below."""
+    """The mean log Z. Each layer's sums are relative to the largest of the layer below."""
     below, here, gains = scratch[0], scratch[1], scratch[2]
     below[0] = here[0] = -np.inf if in_logs else 0.0
     below[1] = largest = 0.0 if in_logs else 1.0
@@ -278,14 +281,13 @@ def _weigh(
             for term in range(len(own)):
                 gains[term] = (np.exp(gains[term] - top) if gains[term] < top else 1.0) / largest
             plain = (np.exp(-top) if top else 1.0) / largest
-            least, largest = 1.0, 0.0
+            largest = 0.0
             for node in range(1, end - begin):
                 visit = below[onward[node, 1]] * gains[label[node]]
-                here[node] = total = below[onward[node, 0]] * plain + visit
-                chance[node] = visit / total
-                least, largest = min(least, total), max(largest, total)
-            if least < _SMALLEST:
-                return -np.inf
+                total = below[onward[node, 0]] * plain + visit
+                here[node] = max(total, _SMALLEST)
+                chance[node] = visit / total if total > _SMALLEST else _RAISED
+                largest = max(largest, here[node])
         below, here = here, below
     mean = 0.0
     for case in range(len(shares)):
@@ -304,9 +306,10 @@ def _flow(
     chances: Floats,
     zeros: Floats,
     moments: Floats,
-) -> None:
-    """Send the roots' shares down the layers, and credit each visit to its terms."""
+) -> float:
+    """Send the roots' shares down, crediting each visit to its terms. It gives what was lost."""
     here, below, visits = zeros[0], zeros[1], zeros[2]
+    lost = 0.0
     for case in range(len(shares)):
         here[1 + case] = shares[case]
     for layer in range(len(starts) - 1):
@@ -316,6 +319,9 @@ def _flow(
         for node in range(1, end - begin):
             either = here[node]
             here[node] = 0.0
+            if chance[node] == _RAISED:
+                lost += either
+                continue
             visit = either * chance[node]
             below[onward[node, 0]] += either - visit
             below[onward[node, 1]] += visit
@@ -331,6 +337,7 @@ def _flow(
         moments[own[0, 1]] = alone + visits[0]
         visits[0] = 0.0
         here, below = below, here
+    return lost
 
 
 @kernel
