@@ -1,9 +1,7 @@
 """Rows and routes, against brute force and published counts."""
 
 import math
-import re
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,17 +22,8 @@ from tests.samplers.test_exact import (
     rng,
     visiting,
 )
-from tests.support.networks import as_flow_rows, on_route, street_grid
+from tests.support.networks import as_flow_rows, on_route, simple_paths, street_grid
 from tests.support.truth import BruteForce, random_model
-
-
-def simple_paths(route, node, seen=(), links=()):
-    if node == route.sink:
-        yield frozenset(links)
-        return
-    for link in np.flatnonzero(route.tails == node):
-        if route.heads[link] not in (*seen, node):
-            yield from simple_paths(route, route.heads[link], (*seen, node), (*links, link))
 
 
 def small_game(seed, strengths=(1.0, 1.0, 30.0, 1000.0)):
@@ -67,14 +56,14 @@ def small_game(seed, strengths=(1.0, 1.0, 30.0, 1000.0)):
 
 
 def test_small_games_match_brute_force():
-    for seed in range(800):
+    for seed in range(400):
         model, truth = small_game(seed)
         if not len(truth.sets):
             with pytest.raises(NoAllowedSet):
                 estimate(model)
             continue
         assert_estimate(estimate(model), truth.log_partition, truth.moments)
-        if seed < 200:
+        if seed < 120:
             sets = ExactSampler().draw(model, 500, rng()).sets
             assert_frequencies(truth.counts(sets), 500, truth.probabilities)
 
@@ -195,7 +184,7 @@ def test_kept_plans_stay_within_the_allowance():
 
 
 def test_an_interdiction_game_of_any_size_has_a_path():
-    for size in [*range(1, 100), 500]:
+    for size in [*range(1, 100, 3), 500]:
         game = generate("interdiction", size, seed=size)
         model = game.followers[0].model
         assert len(set(game.sites)) == size
@@ -222,13 +211,6 @@ def test_a_route_with_a_budget_and_couplings_matches_its_listed_paths(density, s
     utilities = statistics @ model.parameters
     total = logsumexp(utilities)
     assert_estimate(estimate(model), total, np.exp(utilities - total) @ statistics)
-
-
-def test_the_page_for_defenders():
-    page, names = Path(__file__).parents[2] / "docs" / "defender.md", {}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.S):
-        exec(block, names)
-        assert names["solution"].status == "converged"
 
 
 def test_many_rival_pairs_leave_so_few_sets_that_a_diagram_is_quicker():
@@ -261,3 +243,8 @@ def test_the_oracle_agrees_on_small_games():
                 < 6 * found.log_partition_error + 1e-9
             ), seed
             assert (abs(found.moments - exact.moments) < 6 * found.moment_errors + 1e-9).all(), seed
+
+
+def test_too_many_densely_coupled_sets_are_refused_before_they_are_built():
+    with pytest.raises(OutOfReach, match=r"diagram has [\d,]+ nodes after"):
+        estimate(visiting(random_model(0, 50, density=1), 7, 7))

@@ -185,3 +185,14 @@ def test_contradictory_constraints_are_named():
     assert not model.constraints.allow(every_set(7)).any()
     with pytest.raises(NoAllowedSet):
         PERFECT.draw(model, 1, np.random.default_rng(0))
+
+
+@pytest.mark.parametrize(("size", "mean"), [(2, 6.0), (9, -6.0), (0, 3.0), (11, -3.0)])
+def test_a_size_that_free_draws_would_never_have(size, mean):
+    model = random_model(4, 11, density=1, strength=0.2, mean=mean)
+    model = replace(model, constraints=visits_between(11, size, size), offset=1.5)
+    truth = BruteForce(model)
+    found = PERFECT.estimate(model, 8192, np.random.default_rng(0), normalise=True)
+    assert found.model is model
+    assert_moments(truth, found.moments, 2048)
+    assert abs(found.log_partition - truth.log_partition) < 6 * found.log_partition_error
