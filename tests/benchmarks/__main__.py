@@ -17,6 +17,7 @@ from tests.benchmarks import (
     learning,
     library,
     monte_carlo,
+    networks,
     oracle,
     planning,
     solving,
@@ -24,7 +25,7 @@ from tests.benchmarks import (
 
 AGAINST_PEERS = [
     *(oracle.paws, oracle.tuning, inference.exact, inference.gibbs, solving.whole),
-    *(diagrams.paths, diagrams.wide, leaders.slsqp),
+    *(diagrams.paths, diagrams.wide, leaders.slsqp, networks.trips),
 ]
 OTHERS = [
     *(oracle.custom, oracle.paper_steps),
@@ -32,7 +33,7 @@ OTHERS = [
     *(learning.recreation, learning.retail, learning.interval, learning.planning),
     *(learning.hidden, learning.many_schemes, learning.large),
     *(crowds.seasons, crowds.spring, crowds.weekly, crowds.county),
-    *(leaders.bounds, diagrams.growth, library.evaluations, planning.week),
+    *(leaders.bounds, diagrams.growth, networks.cities, library.evaluations, planning.week),
     *(monte_carlo.tempered, monte_carlo.coverage, monte_carlo.perfect),
 ]
 
@@ -43,7 +44,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=random.randrange(10_000))
     parser.add_argument("--seeds", type=int, default=20, help="repeats of the learning studies")
     parser.add_argument(
-        "--data", type=Path, default=Path(), help="holds uai/, recreation/ and retail/"
+        "--data", type=Path, default=Path(), help="holds uai/, recreation/, retail/ and networks/"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.studies) - set(studies):
