@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -31,15 +31,17 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     click.echo(text.get(), nl=False)
 
 
-def print_facts(facts: dict[str, str | None]) -> None:
+def print_facts(facts: Mapping[str, str | list[str] | None]) -> None:
+    """Each text beside its label. The texts of a list get a line each."""
     import shutil
     import textwrap
 
     width = max(shutil.get_terminal_size().columns, 60)
     click.echo()
-    for label, text in facts.items():
-        if text:
+    for label, texts in facts.items():
+        for text in [texts] if isinstance(texts, str) and texts else texts or []:
             click.echo(textwrap.fill(f"{label:<12}{text}", width, subsequent_indent=" " * 12))
+            label = ""
 
 
 @contextmanager
