@@ -1,43 +1,40 @@
-"""What held in each period: the rewards that were posted, and the sites that were closed."""
+"""What held in each period: the rewards that were posted, and the sites that were closed.
 
-from collections.abc import Sequence
+Each comes as a table with a period and a site in every row, and leaves as periods by sites.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from qrgame.formats.periods import DAYS, Calendar, Grouping, first_day
-from qrgame.formats.tables import Table, read_table
-from qrgame.game.names import Names, iso_date, lookalike, some, standard_periods
+from qrgame.formats.dates import first_day, iso_date, spelled_out, standard_name
+from qrgame.formats.periods import Calendar
+from qrgame.formats.tables import Table, looked_up, numbered, read_table
+from qrgame.game.names import Names, chronological, lookalike, some
 from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.errors import InputError
 
 
-def read_history(
-    table: Table, periods: Sequence[str], sites: Names, grouping: Grouping | None = None
-) -> tuple[Floats, list[str]]:
-    """Periods by sites, and notes. Rows for other sites are passed over.
+def read_rewards(path: str | Path, columns: Mapping[str, str]) -> Table:
+    """From a row for each period and site, or a column for each site."""
+    table = read_table(path, "period", "site", "reward", or_just=["period"], columns=columns)
+    missing = {"site", "reward"} - table.columns.keys()
+    if len(missing) == 1:
+        raise InputError(f"{path}: no column is called {missing.pop()}")
+    table = table.long(["period"], "reward") if missing else table
+    return _standard(table, table.numbers("reward") + table.numbers("on top of", blank=0.0))
 
-    With `grouping`, the periods came from it, and each gets the rewards that ran at the time.
-    """
-    labels, met = table.text("period"), periods
-    if grouping and grouping.posted:
-        table = table.having("period", [str(grouping.starts[label]) for label in labels])
-        met = [str(grouping.posted.start(day)) for day in map(iso_date, periods) if day]
-    place = {name: k for k, name in enumerate(dict.fromkeys(met))}
-    rows = _periods(table, list(place), all_may_be_spare=False)
-    columns, notes = _sites(table, sites, "Rewards")
-    values = table.numbers("reward") + table.numbers("on top of", blank=0.0)
-    used = np.flatnonzero((rows >= 0) & (columns >= 0))
-    posted = np.zeros((len(place), len(sites.names)))
-    posted[rows[used], columns[used]] = values[used]
-    clashes = used[posted[rows[used], columns[used]] != values[used]]
-    if len(clashes):
-        raise table.fault(clashes[0], "another line gives this period and site a different reward")
-    named = set(rows.tolist())
-    if bare := [name for name, k in place.items() if k not in named]:
-        notes.append(f"Periods with no rewards, which count as zero: {some(bare)}.")
-    if spare := list(dict.fromkeys(labels[row] for row in np.flatnonzero(rows < 0))):
-        notes.append(f"Periods with rewards but no visits, which are not used: {some(spare)}.")
-    return posted[[place[name] for name in met]], notes
+
+def read_closures(path: str | Path, columns: Mapping[str, str]) -> Table:
+    table = read_table(path, "period", "site", columns=columns, empty=True)
+    return table.having(period=spelled_out(table.text("period"), table.path))
+
+
+def _standard(table: Table, rewards: Floats) -> Table:
+    """With dates and numbers spelled so that it can join a file that spelled them otherwise."""
+    periods = spelled_out(table.text("period"), table.path)
+    return table.having(period=periods, reward=list(map(str, rewards.tolist())))
 
 
 def read_mean_rewards(path: str | Path, sites: Names) -> Floats:
@@ -46,36 +43,59 @@ def read_mean_rewards(path: str | Path, sites: Names) -> Floats:
     Of a sheet that was itself made on top of something, only that counts.
     """
     table = read_table(path, "site", "reward")
-    labels = table.columns.setdefault("period", ["all"] * len(table.lines))
-    if standing := table.columns.pop("on top of", None):
-        cells = zip(standing, table.columns["reward"], strict=True)
-        table.columns["reward"] = [stays or posted for stays, posted in cells]
-    for name in dict.fromkeys(table.text("site")):
-        sites.require(name, str(path))
-    periods = set(standard_periods(labels, path).values())
-    return read_history(table, sorted(periods), sites)[0].mean(axis=0)
+    table.columns.setdefault("period", ["all"] * len(table.lines))
+    standing = table.numbers("on top of", blank=np.nan)
+    table = _standard(table, np.where(np.isnan(standing), table.numbers("reward"), standing))
+    looked_up(lambda name: sites.require(name, str(path)), table.text("site"))
+    _, periods = numbered(table.columns["period"], standard_name)
+    return posted_rewards(table, periods, sites)[0].mean(axis=0)
 
 
-def read_closures(
-    table: Table, periods: Sequence[str], sites: Names, visited: Sets, grouping: Grouping | None
+def posted_rewards(
+    table: Table, periods: Sequence[str], sites: Names, calendar: Calendar | None = None
+) -> tuple[Floats, list[str]]:
+    """Periods by sites, and notes. Rows for other sites are passed over.
+
+    With the rewards' `calendar`, the periods are dates, and each gets what ran at the time.
+    """
+    labels = table.columns["period"]
+    if calendar:
+        table = table.having(period=calendar.periods(labels))
+        periods = calendar.periods(periods)
+    repeats, distinct = numbered(periods, standard_name, chronological)
+    rows = _period_rows(table, distinct, must_match=True)
+    columns, notes = _site_columns(table, sites, "Rewards")
+    values = np.array(table.columns["reward"], dtype=float)
+    used = np.flatnonzero((rows >= 0) & (columns >= 0))
+    posted = np.zeros((len(distinct), len(sites.names)))
+    posted[rows[used], columns[used]] = values[used]
+    if len(clashes := used[posted[rows[used], columns[used]] != values[used]]):
+        raise table.fault(clashes[0], "another line gives this period and site a different reward")
+    if bare := [distinct[row] for row in np.setdiff1d(range(len(distinct)), rows)]:
+        notes.append(f"Periods with no rewards, which count as zero: {some(bare)}.")
+    if spare := list(dict.fromkeys(labels[row] for row in np.flatnonzero(rows < 0))):
+        notes.append(f"Periods with rewards but no visits, which are not used: {some(spare)}.")
+    return posted[repeats], notes
+
+
+def closed_sites(
+    table: Table, periods: Sequence[str], sites: Names, visited: Sets, calendar: Calendar | None
 ) -> tuple[Sets, list[str]]:
-    """Periods by sites, as `visited` is, and notes."""
-    labels, by_day = table.text("period"), False
-    standard = standard_periods(labels, table.path)
-    own = list(standard_periods(periods, table.path).values())
-    starts = dict(zip(map(first_day, own), periods, strict=True))
-    days = {label: first_day(period) for label, period in standard.items()}
-    if None not in starts and len(starts) == len(periods) and all(days.values()):
-        calendar = grouping.calendar if grouping else Calendar.through(filter(None, starts))
-        falls = {label: calendar.start(day) for label, day in days.items() if day}
-        by_day = falls != days
-        table = table.having("period", [starts.get(falls[k], str(falls[k])) for k in labels])
-    rows = _periods(table, periods, all_may_be_spare=True)
-    columns, notes = _sites(table, sites, "Closures")
+    """Periods by sites, as `visited` is, and notes. `calendar` is what grouped the visits."""
+    starts = set(filter(None, map(first_day, periods)))
+    whole_periods = True
+    if len(starts) == len(periods):
+        calendar = calendar or Calendar.through(starts)
+        days = filter(None, map(first_day, set(table.columns["period"])))
+        whole_periods = all(calendar.start(day) == day for day in days)
+        table = table.having(period=calendar.periods(table.columns["period"]))
+        periods = calendar.periods(periods)
+    rows = _period_rows(table, periods, must_match=False)
+    columns, notes = _site_columns(table, sites, "Closures")
     used = np.flatnonzero((rows >= 0) & (columns >= 0))
     closed = np.zeros_like(visited)
     closed[rows[used], columns[used]] = True
-    if len(clashes := used[visited[rows[used], columns[used]]]) and not by_day:
+    if whole_periods and len(clashes := used[visited[rows[used], columns[used]]]):
         raise table.fault(clashes[0], "this site has visits in this period, so it was not closed")
     if partly := (closed & visited).sum():
         notes.append(
@@ -84,34 +104,30 @@ def read_closures(
     return closed & ~visited, notes
 
 
-def _sites(table: Table, sites: Names, what: str) -> tuple[Ints, list[str]]:
-    site_at = {name: sites.find(name) for name in set(table.text("site"))}
-    others = sum(place < 0 for place in site_at.values())
-    notes = [f"{what} are not used for {others} of the sites named, which are not kept."]
-    places = np.array([site_at[name] for name in table.columns["site"]], dtype=np.int64)
-    return places, notes if others else []
+def _site_columns(table: Table, sites: Names, what: str) -> tuple[Ints, list[str]]:
+    cells = table.text("site")
+    others = sum(sites.find(name) < 0 for name in set(cells))
+    note = f"{what} are not used for {others} of the sites named, which are not kept."
+    return looked_up(sites.find, cells), [note] if others else []
 
 
-def _periods(table: Table, periods: Sequence[str], all_may_be_spare: bool) -> Ints:
-    """Where each row's period stands, or -1 for one with no visits. A slip is an error."""
-    labels = table.text("period")
-    standard = standard_periods(labels, table.path)
-    own = standard_periods(periods, table.path)
-    period_at = {own[name]: place for place, name in enumerate(periods)}
-    named = set(standard.values())
-    bare = [name for name in periods if own[name] not in named]
-    unmatched, days = len(bare) == len(periods), [iso_date(name) for name in periods]
-    weekdays = {day.weekday() for day in days if day}
-    for label in (label for label, period in standard.items() if period not in period_at):
-        day = iso_date(standard[label])
-        if day and len(weekdays) == 1 and len(periods) > 2 and day.weekday() not in weekdays:
-            why = f"it is a {day:%A}, and their weeks start on {DAYS[min(weekdays)].title()}"
-            why += ". If the visits' periods are days, group them by week"
-        elif (not any(days) if day else all(days)) or (unmatched and not all_may_be_spare):
-            why = f"theirs are {some(periods, 3)}"
-        elif not day and (meant := lookalike(label, bare, by_number=True)):
-            why = f"did you mean {meant!r}?"
+def _period_rows(table: Table, periods: Sequence[str], must_match: bool) -> Ints:
+    """Where each row's period stands, or -1 for one with no visits.
+
+    A slip is an error. With `must_match`, so is a table in which no period has visits.
+    """
+    labels = table.columns["period"]
+    places = {standard_name(name): place for place, name in enumerate(periods)}
+    rows = looked_up(lambda label: places.get(standard_name(label), -1), labels)
+    bare = [periods[row] for row in np.setdiff1d(range(len(periods)), rows)]
+    kinds = {bool(iso_date(period)) for period in periods}
+    for label in dict.fromkeys(labels[row] for row in np.flatnonzero(rows < 0)):
+        is_date = bool(iso_date(label))
+        if is_date not in kinds or (must_match and len(bare) == len(periods)):
+            hint = f"theirs are {some(periods, 3)}"
+        elif not is_date and (meant := lookalike(label, bare, by_number=True)):
+            hint = f"did you mean {meant!r}?"
         else:
             continue
-        raise table.fault(labels.index(label), f"no visits have the period {label!r}; {why}")
-    return np.array([period_at.get(standard[label], -1) for label in labels], dtype=np.int64)
+        raise table.fault_at("period", label, f"no visits have the period {label!r}; {hint}")
+    return rows

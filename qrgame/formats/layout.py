@@ -1,4 +1,4 @@
-"""Where a table stands among a file's lines: its headers, and the rows under each."""
+"""Where a table stands among a file's lines: its title, its headers, and the rows under each."""
 
 import csv
 import re
@@ -11,6 +11,7 @@ from qrgame.game.names import tidy
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError
 
+SEPARATORS = ",;\t|"
 OTHER_NAMES = {
     "visitor": ("visitor id", "observer"),
     "period": ("week", "date", "timestamp", "day", "month"),
@@ -23,17 +24,28 @@ OTHER_NAMES = {
     "lower": ("min", "minimum"),
     "upper": ("max", "maximum"),
 }
-# A sheet that was appended to a file with no final line end starts in mid-line.
+"""The titles that may stand for a column, in order of preference."""
 APPENDED_HEADER = re.compile(r'(?<=[\w"])(?=\ufeff?period,site,reward\b)')
+"""A sheet that was appended to a file with no final line end starts in mid-line."""
+MOST_TITLE_LINES = 30
+"""A title is a few lines. More than this above a header, or within one, is a table."""
+ROWS_PER_CHECK = 10_000
+"""About 10 ms of reading between two looks at the time limit."""
 
 
 class Header(NamedTuple):
     separator: str
     names: list[str]
+    """What each column goes by: its title in lower case, or the name that the title stands for."""
     titles: list[str]
     text: str
     end: int
     """The number of its last line."""
+
+
+class Section(NamedTuple):
+    header: Header
+    lines: list[str]
 
 
 def plain_name(title: str) -> str:
@@ -50,44 +62,78 @@ def as_header(
     """
     csv.field_size_limit(2**31 - 1)
     found = []
-    for separator in ",;\t|":
+    for separator in SEPARATORS:
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         titles = [tidy(cell) for cell in next(reader, [])]
-        names = [plain_name(title) for title in titles]
-        own = {
-            plain_name(each): name for name, each in columns.items() if plain_name(each) in names
-        }
-        names = [own.get(name, f"other {name}" if name in own.values() else name) for name in names]
-        for name, others in OTHER_NAMES.items():
-            # A remark may follow a name: "Reward (points)".
-            bare = [each.partition(" (")[0] for each in names] if name in needed else names
-            stand_in = next((other for other in (name, *others) if other in bare), None)
-            if stand_in and name not in names:
-                names[bare.index(stand_in)] = name
+        names = _column_names(titles, needed, columns)
         if set(needed) <= set(names):
             found.append(Header(separator, names, titles, lines[0], first + reader.line_num - 1))
     return max(found, key=lambda header: len(header.names), default=None)
 
 
+def _column_names(
+    titles: list[str], needed: Sequence[str], columns: Mapping[str, str]
+) -> list[str]:
+    names = [plain_name(title) for title in titles]
+    mapped = {plain_name(own): name for name, own in columns.items() if plain_name(own) in names}
+    names = [mapped.get(n, f"other {n}" if n in mapped.values() else n) for n in names]
+    for name, others in OTHER_NAMES.items():
+        # A remark may follow a name: "Reward (points)".
+        bare = [each.partition(" (")[0] for each in names] if name in needed else names
+        stand_in = next((other for other in (name, *others) if other in bare), None)
+        if stand_in and name not in names:
+            names[bare.index(stand_in)] = name
+    return names
+
+
 def sections(
-    lines: list[str], needed: Sequence[str], columns: Mapping[str, str]
-) -> list[tuple[Header, list[str]]]:
-    """Each header with the lines under it. What stands above the first is skipped."""
-    spellings = (needed[0], *OTHER_NAMES.get(needed[0], ()), columns.get(needed[0], needed[0]))
-    either = "|".join({".".join(map(re.escape, plain_name(each).split())) for each in spellings})
-    likely = re.compile(rf'(?:{either})[\s"]*(?:[,;\t|(]|$)').search
-    found: list[tuple[Header, list[str]]] = []
-    body, end = list[str](), 0
+    path: str | Path, lines: list[str], needed: Sequence[str], columns: Mapping[str, str]
+) -> list[Section]:
+    """Each header with the lines under it. Only a title may stand above the first."""
+    key = needed[0]
+    titles = (key, *OTHER_NAMES.get(key, ()), columns.get(key, key))
+    any_title = "|".join(".".join(map(re.escape, plain_name(each).split())) for each in titles)
+    has_title = re.compile(rf'(?:{any_title})[\s"]*(?:[{SEPARATORS}(]|$)').search
+    found: list[Section] = []
+    body = above = list[str]()
+    header_end = 0
     for number, line in enumerate(lines, 1):
-        if number > end and (likely(line.lower()) or (not found and number < 50)):
-            *before, line = APPENDED_HEADER.split(line)
-            body += before
-            if header := as_header([line, *lines[number : number + 50]], number, needed, columns):
-                body, end = [], header.end
-                found.append((header, body))
-        if number > end:
-            body.append(line)
+        if number <= header_end:
+            continue
+        if has_title(line.lower()) or (not found and number <= MOST_TITLE_LINES):
+            *row, line = APPENDED_HEADER.split(line)
+            body += row
+            following = lines[number : number + MOST_TITLE_LINES]
+            if header := as_header([line, *following], number, needed, columns):
+                body = []
+                found.append(Section(header, body))
+                header_end = header.end
+                continue
+        body.append(line)
+    if found:
+        check_title(path, above, found[0].header)
     return found
+
+
+def check_title(path: str | Path, lines: list[str], header: Header) -> None:
+    """Refuse to skip lines that look like rows.
+
+    A title is prose or has few cells. At most one line of words may head groups of columns.
+    """
+    written = [line for line in lines if tidy(line).strip(SEPARATORS)]
+    rows = [line for line in written if _has_cells(line, sum(map(bool, header.names)))]
+    if len(written) > MOST_TITLE_LINES or len(rows) > 1 or re.search(r"\d", "".join(rows)):
+        raise InputError(
+            f"{path}, line {header.end}: the lines above this header look like another table, "
+            "and would be lost. If files were joined, give each by itself; or delete those lines"
+        )
+
+
+def _has_cells(line: str, width: int) -> bool:
+    """Whether it has as many as a row: three, or two in a table of two columns."""
+    cells = [cell for cell in re.split(f"[{SEPARATORS}](?! )", line.strip()) if cell.strip('"')]
+    is_remark = line.startswith("#") or cells[0].rstrip('"').endswith(":") if cells else True
+    return not is_remark and len(cells) >= (2 if width <= 2 else 3)
 
 
 def split_rows(
@@ -98,21 +144,23 @@ def split_rows(
     A stray quote makes one cell of the rows that follow it. Such a cell differs from a long note
     in that it has a row's separators, with no space after them unless the header has one too.
     """
-    separator, end = header.separator, header.end
-    # Only a quote left open can swallow the last line.
-    reader = csv.reader(
-        chain(lines, ["\0"]), delimiter=separator, skipinitialspace=True, escapechar=escape
-    )
+    separator = header.separator
     spaced = separator == "\t" or header.text.count(f"{separator} ") >= len(header.names) - 1
-    between = re.compile(re.escape(separator) + ("" if spaced else "(?! )"))
+    between_cells = re.compile(re.escape(separator) + ("" if spaced else "(?! )"))
+    sentinel = "\0"  # only a quote left open can swallow this last line
+    reader = csv.reader(
+        chain(lines, [sentinel]), delimiter=separator, skipinitialspace=True, escapechar=escape
+    )
+    end = header.end
     for cells in reader:
-        line, end = end + 1, header.end + reader.line_num
+        line = end + 1
+        end = header.end + reader.line_num
         if end > line:
-            for cell in (cell for cell in cells if "\n" in cell or "\0" in cell):
-                if cell.endswith("\0") or len(between.findall(cell)) >= least:
+            for cell in (cell for cell in cells if "\n" in cell or sentinel in cell):
+                if cell.endswith(sentinel) or len(between_cells.findall(cell)) >= least:
                     raise InputError(
                         f"{path}, line {line}: a double quote is opened and not closed in this row"
                     )
-        if not line % 10_000:
+        if not line % ROWS_PER_CHECK:
             check_deadline()
         yield line, cells

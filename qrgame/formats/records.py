@@ -1,28 +1,28 @@
-"""Records from an organiser's files: visits, past rewards, features and a site list."""
+"""Records from an organiser's files: visits, past rewards, closures, features and a site list.
 
-from collections.abc import Mapping, Sequence
+Each file is read by itself. The visits are then joined and grouped into periods, the sites are
+chosen, and the rewards and closures are lined up with both.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from itertools import chain, compress, islice
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qrgame.formats.ebird import HEADER_LINES, read_ebird
-from qrgame.formats.history import read_closures, read_history
+from qrgame.formats import history
+from qrgame.formats import sites as site_tables
+from qrgame.formats.dates import as_date, standard_name
+from qrgame.formats.ebird import add_ebird_visits
+from qrgame.formats.layout import MOST_TITLE_LINES
 from qrgame.formats.periods import Grouping
-from qrgame.formats.sites import (
-    kept_sites,
-    labelled,
-    listed_details,
-    new_sites,
-    read_features,
-    site_columns,
-)
-from qrgame.formats.tables import Table, find_table
-from qrgame.formats.text import opened, sheets
-from qrgame.formats.visits import SHAPES, Filters, Visits, plain_visits
-from qrgame.game.names import Names, as_date, folded, natural, some
+from qrgame.formats.tables import Table, looked_up, numbered, read_table
+from qrgame.formats.text import as_pages, opened
+from qrgame.formats.visits import KEYS, NOWHERE, Filters, Visits, add_plain_visits, visitor_key
+from qrgame.game.names import Names, chronological, folded, natural, some
 from qrgame.game.records import Records
 from qrgame.game.schema import MAX_SITES, SiteDetails
 from qrgame.runtime.errors import InputError
@@ -48,164 +48,169 @@ def read_records(
     columns: Mapping[str, str] | None = None,
     personal: bool = False,
 ) -> Records:
-    """Read a table of visits or an eBird download, with the tables that go with it.
+    """Read tables of visits or eBird downloads, with the tables that go with them.
 
-    Dated visits fall into the rewards' periods, or else weeks, unless `group_by` is "day", "week"
-    or "month". `columns` maps other headers, as {"visitor": "Name"} does. `top` keeps the most
-    visited sites. `county` and `personal` are for eBird, of which only hotspots are kept unless
-    `personal`. Sites on the list `sites` are always kept.
+    `visits`, `rewards` and `closed` are each one file or several. Dated visits fall into the
+    rewards' periods, or else weeks, unless `group_by` is "day", "week" or "month". `columns` maps
+    other headers, as {"visitor": "Name"} does. `top` keeps the most visited sites. `county` and
+    `personal` are for eBird, of which only hotspots are kept unless `personal`. Sites on the list
+    `sites` are always kept.
     """
     if top is not None and top < 1:
         raise InputError("top: must be at least 1")
-    columns = dict(columns or {})
-    if unknown := columns.keys() - {*SHAPES[0], "chosen", "reward"}:
-        raise InputError(
-            f"columns: {min(unknown)!r} is not visitor, period, site, chosen or reward"
-        )
-    site_list, feature_table = (_table(path, columns, ["site"]) for path in (sites, features))
-    history = _history(rewards, columns)
-    closures = _table(closed, columns, ["period", "site"], empty=True)
-    listed = listed_details(site_list) if site_list else {}
+    columns = columns or {}
+    site_list = read_table(sites, "site", columns=columns) if sites else None
+    listed = site_tables.listed_details(site_list) if site_list else {}
+    feature_table = read_table(features, "site", columns=columns) if features else None
     filters = Filters(
-        Grouping(history, group_by, week_start),
-        {folded(name) for name in listed},
-        [county] if isinstance(county, str) else county,
-        as_date(str(since), "since") if since else date.min,
-        as_date(str(until), "until") if until else date.max,
-        personal,
+        columns=columns,
+        listed=set(map(folded, listed)),
+        county=[county] if isinstance(county, str) else county,
+        since=as_date(str(since), "since") if since else date.min,
+        until=as_date(str(until), "until") if until else date.max,
+        personal=personal,
     )
-    found = _read_visits(visits, filters, columns)
-    kept = kept_sites(found, listed, top)
+    files = _Files(visits, rewards, closed, filters, group_by, week_start)
+    kept = site_tables.kept_sites(files.visits, listed, top)
     # eBird's filters and `top` leave sites out on purpose, which other files may still name.
-    if found.details is None and top is None:
-        for table in filter(None, (None if site_list else feature_table, history)):
-            kept |= {name: {} for name in new_sites(table, kept)}
-        if closures:  # only to catch slips: a closure is no reason to plan for a site
-            new_sites(closures, kept, some_known=False)
-    names = labelled({name: kept[name] for name in sorted(kept, key=natural)})
-    keys = _by_period(visits, found, names, history, closures)
-    details = site_columns(kept, names)
+    if not files.visits.counties and top is None:
+        for table in filter(None, (None if site_list else feature_table, files.rewards)):
+            kept |= site_tables.new_sites(table, kept)
+        if files.closures:  # only to catch slips: a closure is no reason to plan for a site
+            site_tables.new_sites(files.closures, kept, some_known=False)
+    names = site_tables.labelled({name: kept[name] for name in sorted(kept, key=natural)})
+    keys = files.on_sites(names)
+    details = site_tables.site_columns(kept, names)
     if (unvisited := ~keys["sets"].any(axis=0)).any():
         nobody = list(compress(names.names, unvisited))
         keys["notes"].append(f"Sites that nobody has visited: {some(nobody)}.")
         details["unvisited"] = unvisited.tolist()
     if feature_table:
-        keys["features"], keys["feature_names"], said = read_features(
+        keys["features"], keys["feature_names"], notes = site_tables.read_features(
             feature_table, names, is_site_list=features == sites
         )
-        keys["notes"] += said
+        keys["notes"] += notes
     return Records(**keys, details=SiteDetails(**details))
 
 
 def read_held_out(
-    path: str | Path, like: Records, rewards: Paths | None = None, **reading: Any
+    visits: Paths, like: Records, rewards: Paths | None = None, **options: Any
 ) -> Records:
-    """A second file of visits, on the sites of `like`, given the options that it was read with.
+    """More visits, on the sites of `like`, given the options that it was read with.
 
     Those that choose among visits, such as `until`, do not apply.
     """
-    columns, names = reading.get("columns") or {}, Names(like.sites, like.details.label)
-    history = _history(rewards, columns)
-    grouping = Grouping(history, reading.get("group_by"), reading.get("week_start"))
-    found = _read_visits(path, Filters(grouping, set(map(folded, like.sites))), columns)
-    closures = _table(reading.get("closed"), columns, ["period", "site"], empty=True)
-    keys = _by_period(path, found, names, history, closures)
-    if others := sum(place < 0 for place in map(Names(like.sites).find, found.sites)):
+    filters = Filters(options.get("columns") or {}, listed=set(map(folded, like.sites)))
+    grouping = options.get("group_by"), options.get("week_start")
+    files = _Files(visits, rewards, options.get("closed"), filters, *grouping)
+    keys = files.on_sites(Names(like.sites, like.details.label))
+    if others := sum(place < 0 for place in map(Names(like.sites).find, files.visits.details)):
         keys["notes"].append(
-            f"Visits in {path} are not used for {others} sites that the fit lacks."
+            f"Visits in {files.name} are not used for {others} sites that the fit lacks."
         )
     return Records(
         **keys, features=like.features, feature_names=like.feature_names, details=like.details
     )
 
 
-def _table(
-    path: Paths | None, columns: Mapping[str, str], *shapes: list[str], empty: bool = False
+class _Files:
+    """What the files say, with the visits in their periods."""
+
+    def __init__(
+        self,
+        visits: Paths,
+        rewards: Paths | None,
+        closed: Paths | None,
+        filters: Filters,
+        group_by: str | None,
+        week_start: str | None,
+    ) -> None:
+        if unknown := filters.columns.keys() - {*KEYS, "chosen", "reward"}:
+            raise InputError(
+                f"columns: {min(unknown)!r} is not visitor, period, site, chosen or reward"
+            )
+        self.name = " and ".join(map(str, _several(visits))) or "visits"
+        self.rewards = _joined(history.read_rewards, rewards, filters.columns)
+        self.closures = _joined(history.read_closures, closed, filters.columns)
+        self.grouping = Grouping(self.rewards, group_by, week_start)
+        self.visits = Visits()
+        for path in _several(visits):
+            self._add_visits(path, filters)
+        for code in filters.county:
+            if folded(code) not in self.visits.counties:
+                raise InputError(
+                    f"county: no eBird row has the COUNTY CODE {code!r}; one is like US-NY-109"
+                )
+        self.calendar = self.grouping.calendar(set(self.visits.periods), self.visits.are_days)
+        if self.calendar:
+            self.visits.periods = self.calendar.periods(self.visits.periods)
+            self.visits.notes.insert(0, self.grouping.note(self.calendar))
+
+    def _add_visits(self, path: str | Path, filters: Filters) -> None:
+        with opened(path) as file:
+            # A download may be gigabytes long, and a damaged byte in a comment must not stop it.
+            head = list(islice(file, MOST_TITLE_LINES))
+            as_delivered = "\0" not in "".join(head)  # which a workbook and UTF-16 are not
+            if as_delivered and add_ebird_visits(self.visits, path, chain(head, file), filters):
+                return
+            pages = as_pages(path, chain(head, file))
+        # Homes stay private in a download that was saved again.
+        downloads = [add_ebird_visits(self.visits, p, iter(pages[p]), filters) for p in pages]
+        if not any(downloads):
+            add_plain_visits(self.visits, path, pages, filters, self.grouping)
+
+    def on_sites(self, sites: Names) -> dict[str, Any]:
+        """The arguments of Records that have a row for each set or for each period."""
+        keys = self._sets(sites)
+        periods = keys["period_names"]
+        notes = list(dict.fromkeys(self.visits.notes))
+        if self.rewards:
+            posted = self.grouping.of_rewards() if self.calendar and self.grouping.starts else None
+            keys["rewards"], said = history.posted_rewards(self.rewards, periods, sites, posted)
+            notes += said
+        if self.closures:
+            visited = np.zeros((len(periods), len(sites.names)), dtype=bool)
+            rows, columns = np.nonzero(keys["sets"])
+            visited[keys["periods"][rows], columns] = True
+            keys["closed"], said = history.closed_sites(
+                self.closures, periods, sites, visited, self.calendar
+            )
+            notes += said
+        return keys | {"sites": sites.names, "notes": notes}
+
+    def _sets(self, sites: Names) -> dict[str, Any]:
+        """One for each visitor and period."""
+        visitors, _ = numbered(self.visits.visitors, visitor_key)
+        periods, labels = numbered(self.visits.periods, standard_name, chronological)
+        columns = looked_up(Names(sites.names).find, self.visits.sites)
+        if not (went := columns >= 0).any():
+            notes = " ".join(self.visits.notes)
+            raise InputError(f"{self.name}: no visit to any site is left. {notes}".strip())
+        # Records with no empty set are silent on those who went nowhere: a filter must add none.
+        counted = went | (NOWHERE in self.visits.sites)
+        pairs, rows = np.unique((visitors * len(labels) + periods)[counted], return_inverse=True)
+        size = len(sites.names)
+        if size > MAX_SITES or len(pairs) * size > MAX_CELLS:
+            raise InputError(
+                f"{self.name}: {len(pairs):,} sets by {size:,} sites is past the limit of "
+                f"{MAX_SITES:,} sites or {MAX_CELLS:,} cells; keep the most visited sites, a "
+                "county or fewer dates"
+            )
+        sets = np.zeros((len(pairs), size), dtype=bool)
+        sets[rows[went[counted]], columns[went]] = True
+        visitors, periods = np.divmod(pairs, len(labels))
+        used, periods = np.unique(periods, return_inverse=True)
+        names = [labels[place] for place in used]
+        return {"sets": sets, "visitors": visitors, "periods": periods, "period_names": names}
+
+
+def _several(paths: Paths | None) -> list[str | Path]:
+    return [paths] if paths and isinstance(paths, str | PathLike) else list(paths or ())
+
+
+def _joined(
+    read: Callable[..., Table], paths: Paths | None, columns: Mapping[str, str]
 ) -> Table | None:
-    if not path:
-        return None
-    if not isinstance(path, str | Path):
-        if len(path) == 1:
-            return _table(path[0], columns, *shapes, empty=empty)
-        return _joined([_table(each, columns, *shapes, empty=empty) for each in path])
-    own = {name: title for name, title in columns.items() if name in shapes[0]}
-    with opened(path) as file:
-        return find_table(path, sheets(path, file), shapes, own, empty)
-
-
-def _joined(tables: list[Any]) -> Table:
-    titles = {name: title for table in tables for name, title in table.titles.items()}
-    columns = {
-        name: [
-            cell for table in tables for cell in table.columns.get(name, [""] * len(table.lines))
-        ]
-        for name in dict.fromkeys(name for table in tables for name in table.columns)
-    }
-    lines = [line for table in tables for line in table.lines]
-    return Table(" and ".join(str(table.path) for table in tables), columns, titles, lines)
-
-
-def _history(path: Paths | None, columns: Mapping[str, str]) -> Table | None:
-    table = _table(path, columns, ["period", "site", "reward"], ["period"])
-    missing = {"site", "reward"} - table.columns.keys() if table else set()
-    if len(missing) == 1:
-        raise InputError(f"{path}: no column is called {missing.pop()}")
-    return table.long(["period"], "reward") if table and missing else table
-
-
-def _read_visits(path: Paths, filters: Filters, columns: Mapping[str, str]) -> Visits:
-    if not isinstance(path, str | Path):
-        if len(path) > 1:
-            tables = [_table(each, columns, list(SHAPES[0])) for each in path]
-            return plain_visits(_joined(tables), filters)
-        path = path[0]
-    with opened(path) as file:
-        # A download may be gigabytes long, and a damaged byte in a comment must not stop it.
-        head = list(islice(file, HEADER_LINES))
-        if found := read_ebird(path, chain(head, file), filters):
-            return found
-        pages = sheets(path, chain(head, file))
-    for page, lines in pages.items():  # homes stay private in a download that was saved again
-        if found := read_ebird(page, iter(lines), filters):
-            return found
-    own = {name: title for name, title in columns.items() if name != "reward"}
-    table = find_table(path, pages, SHAPES, own)
-    for name in own.keys() - table.columns.keys():
-        raise InputError(f"{path}: no column is called {own[name]!r}")
-    return plain_visits(table, filters)
-
-
-def _by_period(
-    path: Paths, found: Visits, names: Names, history: Table | None, closures: Table | None
-) -> dict[str, Any]:
-    """The arguments of Records that have a row for each set or for each period."""
-    visitor, period, site = found.rows.T
-    column = np.array([*map(Names(names.names).find, found.sites), -1])[site]
-    # Records with no empty set are silent on those who went nowhere: a filter must not add any.
-    if (site >= 0).all():
-        visitor, period, column = (each[column >= 0] for each in (visitor, period, column))
-    if not (went := column >= 0).any():
-        raise InputError(" ".join([f"{path}: no visit to any site is left.", *found.notes]))
-    pairs, row = np.unique(visitor * len(found.periods) + period, return_inverse=True)
-    shape = len(pairs), len(names.names)
-    if shape[1] > MAX_SITES or shape[0] * shape[1] > MAX_CELLS:
-        raise InputError(
-            f"{path}: {shape[0]:,} sets by {shape[1]:,} sites is past the limit of {MAX_SITES:,} "
-            f"sites or {MAX_CELLS:,} cells; keep the most visited sites, a county or fewer dates"
-        )
-    sets = np.zeros(shape, dtype=bool)
-    sets[row[went], column[went]] = True
-    visitors, periods = np.divmod(pairs, len(found.periods))
-    used, periods = np.unique(periods, return_inverse=True)
-    labels = [found.periods[place] for place in used]
-    notes = [found.grouping.note(), *found.notes] if found.grouping else list(found.notes)
-    keys = {"sets": sets, "visitors": visitors, "periods": periods, "period_names": labels}
-    if history:
-        keys["rewards"], said = read_history(history, labels, names, found.grouping)
-        notes += said
-    if closures and closures.lines:
-        visited = np.zeros((len(labels), shape[1]), dtype=bool)
-        visited[periods[row[went]], column[went]] = True
-        keys["closed"], said = read_closures(closures, labels, names, visited, found.grouping)
-        notes += said
-    return keys | {"sites": names.names, "notes": notes}
+    """The rows of all these files, if there are any."""
+    table = Table.joined([read(path, columns) for path in _several(paths)])
+    return table if table.lines else None

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from qrgame.formats.dates import iso_date, standard_periods
 from qrgame.formats.tables import Table, read_table
 from qrgame.formats.text import opened
 from qrgame.game.game import Game
-from qrgame.game.names import Names, as_text, iso_date, some, standard_periods, tidy
+from qrgame.game.names import Names, as_text, some, tidy
 from qrgame.game.schema import SiteDetails
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError

@@ -1,12 +1,14 @@
 """Which sites the records have, and what the site list and the features say of each."""
 
+from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from qrgame.formats.tables import ANSWERS, Table, as_number
-from qrgame.formats.visits import Visits, numbered
+from qrgame.formats.tables import ANSWERS, Table, as_number, numbered
+from qrgame.formats.visits import Visits, visitor_key
 from qrgame.game.names import Names, folded, lookalike, natural, some
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
@@ -23,8 +25,8 @@ def labelled(sites: Sites) -> Names:
 
 def listed_details(table: Table) -> Sites:
     sites = table.text("site")
-    table.places(Names(numbered(sites, folded)[1]))  # no site twice
-    columns: dict[str, Sequence[Any]] = {"label": table.columns.get("label", [""] * len(sites))}
+    table.places(Names(numbered(sites)[1]))  # no site twice
+    columns: dict[str, Sequence[Any]] = {"label": table.text("label", blanks=True)}
     for key, most in (("latitude", 90), ("longitude", 180)):
         degrees = table.numbers(key, blank=np.nan)
         if (np.abs(degrees) > most).any():
@@ -41,39 +43,40 @@ def listed_details(table: Table) -> Sites:
     }
 
 
-def kept_sites(found: Visits, listed: Sites, top: int | None) -> Sites:
+def kept_sites(visits: Visits, listed: Sites, top: int | None) -> Sites:
     """The listed and the most visited sites, with what is known of each."""
-    known = {name: (found.details or {}).get(name, {}) for name in found.sites}
-    names, busiest = labelled(known), found.sites
+    known = {name: visits.details[name] for name in numbered(list(visits.details))[1]}
+    kept = dict(known)
     if top is not None:
-        went = np.unique(found.rows[found.rows[:, 2] >= 0], axis=0)[:, 2]
-        order = np.argsort(-np.bincount(went, minlength=len(found.sites)), kind="stable")
-        busiest = [found.sites[place] for place in order[:top]]
-    kept = {name: known[name] for name in busiest}
+        visitors = numbered(visits.visitors, visitor_key)[0].tolist()
+        distinct = set(zip(visitors, visits.periods, map(cache(folded), visits.sites), strict=True))
+        sets = Counter(site for _, _, site in distinct)
+        kept = {name: known[name] for name in sorted(known, key=lambda n: -sets[folded(n)])[:top]}
+    names = labelled(known)
     for name, details in listed.items():
-        name = found.sites[place] if (place := names.find(name)) >= 0 else name
+        if (place := names.find(name)) >= 0:
+            name = names.names[place]
         kept[name] = known.get(name, {}) | details
     return kept
 
 
-def new_sites(table: Table, kept: Sites, some_known: bool = True) -> list[str]:
+def new_sites(table: Table, kept: Sites, some_known: bool = True) -> Sites:
     """The sites that only this table names. Nobody went there, unless the name is a slip."""
-    cells, known = table.text("site"), labelled(kept)
-    spellings = numbered(cells, folded)[1]
+    cells = table.text("site")
+    known = labelled(kept)
+    _, spellings = numbered(cells)
     new = [name for name in spellings if known.find(name) < 0]
-    if some_known and kept and len(new) == len(spellings):
+    if some_known and kept and new == spellings:
         raise table.fault(0, f"no site here is in the visits, which have {some(list(kept), 3)}")
     periods: dict[str, set[str]] = {}
-    for name, period in zip(cells, table.columns.get("period", [""] * len(cells)), strict=True):
+    for name, period in zip(cells, table.or_blank("period"), strict=True):
         periods.setdefault(name, set()).add(period)
     for name in new:
-        absent = (other for other in kept if periods[name].isdisjoint(periods.get(other, ())))
-        if meant := lookalike(name, absent):
-            raise table.fault(
-                cells.index(name),
-                f"unknown site {name!r}; did you mean {meant!r}? If not, put it on the site list",
-            )
-    return new
+        never_beside = (other for other in kept if periods[name].isdisjoint(periods.get(other, ())))
+        if meant := lookalike(name, never_beside):
+            advice = f"did you mean {meant!r}? If not, put it on the site list"
+            raise table.fault_at("site", name, f"unknown site {name!r}; {advice}")
+    return {name: {} for name in new}
 
 
 def read_features(
@@ -85,17 +88,16 @@ def read_features(
     places = table.places(names)
     if missing := [names.names[k] for k in np.setdiff1d(np.arange(len(names.names)), places)]:
         raise InputError(f"{table.path}: no features for {some(missing)}")
-    columns = sorted(
-        set(table.columns) - {"site", "label", *(DETAILS if is_site_list else ())}, key=natural
-    )
+    others = {"site", "label", *(DETAILS if is_site_list else ())}
+    columns = sorted(table.columns.keys() - others, key=natural)
     used = [key for key in columns if any(as_number(c) is not None for c in table.columns[key])]
     if not used:
         raise InputError(f"{table.path}: no column of numbers beside the site")
     notes = []
     if text := [table.titles[key] for key in columns if key not in used]:
         notes.append(f"Columns with no numbers, which are not used as features: {some(text)}.")
-    if others := len(sites) - len(places):
-        notes.append(f"Features are not used for {others} of the sites named, which are not kept.")
+    if unused := len(sites) - len(places):
+        notes.append(f"Features are not used for {unused} of the sites named, which are not kept.")
     values = np.array([table.numbers(key) for key in used])[:, np.argsort(places)]
     return values, [table.titles[key] for key in used], notes
 

@@ -1,4 +1,4 @@
-"""From a path to text: archives, encodings and workbooks."""
+"""From a path to lines of text, through archives and workbooks."""
 
 import csv
 import gzip
@@ -14,11 +14,14 @@ from typing import Any, TextIO
 
 from charset_normalizer import from_bytes
 
-from qrgame.game.names import some, tidy
+from qrgame.formats.workbook import WORKBOOKS, visible_sheets
+from qrgame.game.names import some
 from qrgame.runtime.errors import InputError
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 DAMAGE = (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, tarfile.TarError)
+
+Pages = dict[str, list[str]]
+"""The lines of a text file, or of each sheet of a workbook, under its name in messages."""
 
 
 @contextmanager
@@ -36,18 +39,20 @@ def opened(path: str | Path) -> Iterator[TextIO]:
 
 def _unpacked(file: Any, name: str, stack: ExitStack) -> Any:
     stem, _, suffix = name.lower().rpartition(".")
+    inner: Any
     if suffix in ("gz", "tgz"):
-        inner, member = gzip.GzipFile(fileobj=file), stem if suffix == "gz" else f"{stem}.tar"
+        member = stem if suffix == "gz" else f"{stem}.tar"
+        inner = gzip.GzipFile(fileobj=file)
     elif suffix == "zip":
         zipped = stack.enter_context(zipfile.ZipFile(file))
         member = _member([each.filename for each in zipped.infolist() if each.file_size], name)
-        inner = zipped.open(member)  # type: ignore[assignment]
+        inner = zipped.open(member)
     elif suffix == "tar":
         tar = stack.enter_context(tarfile.TarFile(fileobj=file))
         member = _member([each.name for each in tar if each.isfile()], name)
-        while file.read(1 << 20):  # a checksum round the tar is tested at its end
+        while file.read(io.DEFAULT_BUFFER_SIZE):  # a checksum round the tar is tested at its end
             pass
-        inner = tar.extractfile(member)  # type: ignore[assignment]
+        inner = tar.extractfile(member)
     else:
         return file
     return _unpacked(stack.enter_context(inner), member, stack)
@@ -86,34 +91,11 @@ def read_text(path: str | Path) -> str:
         return decoded(file.read(), path)
 
 
-def sheets(path: str | Path, lines: Iterable[str]) -> dict[str, list[str]]:
-    """The lines that `opened` gave, or each visible sheet as CSV, under its name in messages."""
+def as_pages(path: str | Path, lines: Iterable[str]) -> Pages:
+    """From the lines that `opened` gave."""
     raw = "".join(lines)
-    if Path(path).suffix.lower() not in WORKBOOKS:
-        return {str(path): list(io.StringIO(decoded(raw, path), newline=None))}
-    from python_calamine import CalamineError, SheetVisibleEnum, load_workbook
-
-    found, merges = {}, Path(path).suffix.lower() != ".ods"  # the library reads none there
-    try:
-        content = io.BytesIO(raw.encode(errors="surrogateescape"))
-        book = load_workbook(content)
-        for sheet in book.sheets_metadata:
-            if sheet.visible == SheetVisibleEnum.Visible:
-                cells = book.get_sheet_by_name(sheet.name, load_merged_cells=merges)
-                rows: list[list[Any]] = cells.to_python(False, preserve_errors=True)
-                for (top, left), (bottom, _) in cells.merged_cell_ranges if merges else ():
-                    for row in rows[top + 1 : bottom + 1]:  # a cell merged downwards is each row's
-                        row[left : left + 1] = rows[top][left : left + 1]
-                text = io.StringIO(newline=None)
-                csv.writer(text).writerows(map(_cell, row) for row in rows)
-                found[f"{path}, sheet {sheet.name!r}"] = text.getvalue().splitlines(keepends=True)
-    except CalamineError as error:
-        raise InputError(f"cannot read {path} as a workbook: {error}") from None
-    return found
-
-
-def _cell(value: Any) -> str:
-    # `value` is how an error such as #N/A is spelt. It must not pass for an empty cell.
-    return (
-        f"{value:.15g}" if isinstance(value, float) else tidy(str(getattr(value, "value", value)))
-    )
+    if Path(path).suffix.lower() in WORKBOOKS:
+        texts = visible_sheets(path, raw.encode(errors="surrogateescape"))
+    else:
+        texts = {str(path): decoded(raw, path)}
+    return {name: list(io.StringIO(text, newline=None)) for name, text in texts.items()}

@@ -21,6 +21,8 @@ from qrgame.runtime.errors import InputError
 
 MOST_CONSTRAINT_WEIGHTS = 4_000_000
 """Each zero entry becomes a constraint, which has a weight for every variable."""
+ROUNDING = 0.011
+"""How far from 1 two probabilities, each given to two decimals, may add up."""
 
 Scope = tuple[int, ...]
 
@@ -31,7 +33,10 @@ class _Words:
     def __init__(self, path: str | Path) -> None:
         lines = enumerate(read_text(path).splitlines(), 1)
         words = [(k, word) for k, line in lines for word in line.partition("#")[0].split()]
-        self.path, self.line, self.total, self._words = path, 1, len(words), iter(words)
+        self.path = path
+        self.line = 1
+        self.total = len(words)
+        self._words = iter(words)
 
     def fault(self, cause: str) -> InputError:
         return InputError(f"{self.path}, line {self.line}: {cause}")
@@ -74,13 +79,22 @@ def read_uai(path: str | Path) -> ChoiceModel:
     Zeros, variables with one state and the evidence file beside the model become constraints.
     """
     words = _Words(path)
+    kind = words.take("the word MARKOV or BAYES")
+    if kind.upper() not in ("MARKOV", "BAYES"):
+        raise words.fault(f"a UAI model begins with MARKOV or BAYES, not {kind[:40]!r}")
     states = _read_variables(words)
     size = len(states)
     scopes = [_read_scope(words, k, states) for k in range(words.count("the number of tables"))]
-    offset, linear, pairs, couplings = 0.0, np.zeros(size), [], []
+    offset = 0.0
+    linear = np.zeros(size)
+    pairs = []
+    couplings = []
     forbidden: list[tuple[Scope, int]] = []
-    for number, scope in enumerate(scopes):
+    for number, whole_scope in enumerate(scopes):
+        scope = _binary(whole_scope, states)
         logs = _read_table(words, number, scope)
+        if kind.upper() == "BAYES" and whole_scope:
+            _check_conditional(words, number, logs, states[whole_scope[-1]])
         forbidden += [(scope, state) for state, log in enumerate(logs) if log == -math.inf]
         logs = [max(logs) if log == -math.inf else log for log in logs]  # any number would do
         offset += logs[0]
@@ -117,7 +131,8 @@ def _evidence_file(model: str | Path) -> Path | None:
 
 
 def _read_evidence(path: Path, states: list[int] | None = None) -> dict[int, int]:
-    words, fixed = _Words(path), dict[int, int]()
+    words = _Words(path)
+    fixed: dict[int, int] = {}
     count = words.count("the number of observed variables") if words.total else 0
     if words.total and words.total != 1 + 2 * count:
         if count != 1:
@@ -135,9 +150,6 @@ def _read_evidence(path: Path, states: list[int] | None = None) -> dict[int, int
 
 def _read_variables(words: _Words) -> list[int]:
     """Each one's number of states."""
-    kind = words.take("the word MARKOV or BAYES")
-    if kind.upper() not in ("MARKOV", "BAYES"):
-        raise words.fault(f"a UAI model begins with MARKOV or BAYES, not {kind[:40]!r}")
     size = words.count("the number of variables")
     if not size:
         raise words.fault("the model has no variables")
@@ -152,18 +164,33 @@ def _read_variables(words: _Words) -> list[int]:
 
 
 def _read_scope(words: _Words, number: int, states: list[int]) -> Scope:
-    """Less the variables with one state, which add no entry to the table."""
-    name, last = f"the scope of table {number}", len(states) - 1
+    name = f"the scope of table {number}"
+    last = len(states) - 1
     length = words.count(f"the size of {name}")
     scope = tuple(words.count(f"a variable in {name}") for _ in range(length))
     if max(scope, default=0) > last:
         raise words.fault(f"{name} has variable {max(scope)}, but they run from 0 to {last}")
-    scope = tuple(variable for variable in scope if states[variable] == 2)
-    if len(scope) > 2:
-        raise words.fault(f"{name} has {len(scope)} variables; only pairwise models can be read")
-    if len(set(scope)) < len(scope):
-        raise words.fault(f"{name} has variable {scope[0]} twice")
+    binary = _binary(scope, states)
+    if len(binary) > 2:
+        raise words.fault(f"{name} has {len(binary)} variables; only pairwise models can be read")
+    if len(set(binary)) < len(binary):
+        raise words.fault(f"{name} has variable {binary[0]} twice")
     return scope
+
+
+def _binary(scope: Scope, states: list[int]) -> Scope:
+    """Less the variables with one state, which add no entry to the table."""
+    return tuple(variable for variable in scope if states[variable] == 2)
+
+
+def _check_conditional(words: _Words, number: int, logs: list[float], child_states: int) -> None:
+    """In a Bayesian network, the entries for each state of the parents add up to 1."""
+    totals = np.logaddexp.reduce(np.reshape(logs, (-1, child_states)), axis=1)
+    if (np.abs(totals) > ROUNDING).any():
+        raise words.fault(
+            f"table {number} of this BAYES model does not sum to 1 over its last variable, which "
+            "must change fastest; reorder its entries, or write MARKOV if they are weights"
+        )
 
 
 def _read_table(words: _Words, number: int, scope: Scope) -> list[float]:
@@ -179,7 +206,8 @@ def _read_table(words: _Words, number: int, scope: Scope) -> list[float]:
 
 def _forbid(states: list[tuple[Scope, int]], fixed: dict[int, int], size: int) -> Constraints:
     """For each state: the sum of x over its zeros and of 1 - x over its ones is at least 1."""
-    weights, lower = np.zeros((len(states), size)), np.zeros(len(states))
+    weights = np.zeros((len(states), size))
+    lower = np.zeros(len(states))
     for row, (scope, state) in enumerate(states):
         for bit, site in enumerate(reversed(scope)):
             weights[row, site] = -1 if state >> bit & 1 else 1
@@ -187,5 +215,6 @@ def _forbid(states: list[tuple[Scope, int]], fixed: dict[int, int], size: int) -
     if fixed:  # one row, at its largest value, holds them all
         signs = np.zeros(size)
         signs[list(fixed)] = [2 * state - 1 for state in fixed.values()]
-        weights, lower = np.vstack([weights, signs]), np.append(lower, sum(fixed.values()))
+        weights = np.vstack([weights, signs])
+        lower = np.append(lower, sum(fixed.values()))
     return Constraints(weights, lower, np.full(len(lower), np.inf))

@@ -60,6 +60,12 @@ def test_filters(download):
         read_records(path, county=["US-NY-000"])
 
 
+def test_downloads_of_two_counties_are_joined(download, tmp_path):
+    first = download(ROWS[:-1]).rename(tmp_path / "first.txt")
+    paths = [first, download(ROWS[-1:], COLUMNS[::-1])]
+    assert_as_plain(read_records(paths, county=["US-NY-011", "US-NY-109"]))
+
+
 def test_no_home_or_observer_gets_through_another_table(download, tmp_path):
     (tmp_path / "r.csv").write_text("period,site,reward\n4 Mar 2024,L999,5\n4 Mar 2024,Marsh,2\n")
     (tmp_path / "f.csv").write_text("site,area\nL1,1\nL2,2\nL3,3\nL999,4\n")

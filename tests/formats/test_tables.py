@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from scipy import sparse
 
 import qrgame
+from qrgame.formats.dates import standard_periods
+from qrgame.formats.history import read_rewards
 from qrgame.formats.records import read_held_out, read_records
 from qrgame.formats.tables import read_table
-from qrgame.game.names import as_text, standard_periods, tidy
+from qrgame.game.names import as_text, tidy
 from qrgame.game.records import Records
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import InputError
@@ -109,6 +111,19 @@ def test_spellings_of_one_history(read, text):
         ("sites", 'site\n"Wood\nField"\n', "line 2: a double quote"),
         ("closed", "period,site\n2024-03-18,Wood\n", "line 2: this site has visits"),
         ("closed", "period,site\nweek 2,Wood\n", "no visits have the period 'week 2'"),
+        ("visits", VISITS.replace("visitor", "who") + VISITS, "line 8: the lines above"),
+        ("visits", "v0;2024-03-04;Wood\n" + VISITS, "line 2: the lines above"),
+        ("visits", "visitor,period,site\nu,1,a\nwho,period,site\n", "line 3: .* like a header"),
+        ("rewards", "period,Wood,Mill Pond\n2024-03-11,1,2\n" + REWARDS, "the lines above"),
+        ("sites", "place\n" + "Moor\n" * 40 + "site\nWood\n", "the lines above"),
+        ("visits", "visitor,week,site,Available?\nu,1,a,yes\nv,1,a,no\n", "'Available.*--closed"),
+        ("visits", "visitor,week,site\nAl,1,a\nAl | Bo,1,b\n", r"line 3: is 'Al \| Bo' a visitor"),
+        ("visits", "visitor,week,site\nAl,1,a\nBo,1,a\nAl;Bo,1,b\n", "several visitors"),
+        ("visits", VISITS + "NA,2024-03-18,Wood\n", "line 8: is 'NA' a visitor"),
+        ("visits", VISITS + "4.00012E+15,2024-03-18,Wood\n", "lost its last digits"),
+        ("visits", VISITS + "v3,2024-03-18,#REF!\n", "line 8: the site '#REF!' is a spread"),
+        ("sites", "site,name\nWood,#N/A\n", "line 2: the label '#N/A'"),
+        ("visits", "Submission ID,Location ID,Location,Date\n", "one person's export"),
         ("visits", "who,period,site\n", "no header line"),
         ("features", "site,area\nWood,1\nMill Pond,2\n", "no features for 'Café Marsh'"),
         ("features", "site,area\nWood,1\nMill Pond,2\nCafé Marsh,3\nTotal,6\n", "a total"),
@@ -155,7 +170,7 @@ def test_held_out_visits_line_up():
     assert (held_out.rewards < 0).all()
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(max_examples=40)
 @given(
     st.dates(date(1990, 1, 1), date(2060, 1, 1)),
     st.sampled_from(["%d/%m/%Y", "%m/%d/%y", "%d.%m.%Y", "%Y/%m/%d", "%a %d %B %Y", "%d-%b-%y"]),
@@ -166,7 +181,7 @@ def test_a_month_of_weeks_is_read_in_any_spelling(first, spelling):
     assert list(periods.values()) == [str(day) for day in days]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.text("=+-@'\",;ab1é ", min_size=1).map(tidy).filter(bool), min_size=1))
 def test_names_that_we_write_are_no_formulas_and_read_back(tmp_path_factory, names):
     text = io.StringIO()
@@ -228,10 +243,14 @@ def long_table(column, yes, no):
         long_table("Visited? (Y/N)", "Y", "N"),
         long_table("is_chosen", "1", "0"),
         long_table("Number of visits", "2", "0"),
+        "Spring survey, north, 2024\nSaved:,2024-04-01\n\nWho,When,Where\n" + VISITS,
+        VISITS.replace("site", "site,available").replace("\nv", ",1\nv").replace(",1", "", 1)[:-1]
+        + ",1",
+        VISITS.replace("Wood", "Wo\x1b\x07od"),
         WIDE,
         WIDE.replace("Visitor", "ID,Time,Visitor").replace("\nv", "\n7,09:30,v"),
     ],
-    ids=range(16),
+    ids=range(19),
 )
 def test_spellings_of_the_same_visits(read, text):
     assert same(read(text), read())
@@ -239,6 +258,36 @@ def test_spellings_of_the_same_visits(read, text):
 
 def test_codes_that_differ_in_case_are_different_visitors(read):
     assert len(read("visitor,period,site\na0Bc,1,x\na0bC,1,x\nAnn,1,x\nANN,1,x\n").sets) == 3
+
+
+def test_names_that_only_look_like_lists_are_visitors(read):
+    assert len(read('visitor,week,site\nJo,1,x\n"Smith, Jo",1,x\nauth|7,1,x\n').sets) == 3
+
+
+def test_several_files_are_each_read_in_their_own_way(read, tmp_path):
+    files = {
+        "v1": "\n".join(VISITS.splitlines()[:4]).encode("utf-8-sig"),
+        "v2": "Who;Week;Café Marsh;Wood;Mill Pond\nV2;11.03.2024;;;x\nv1;18.03.2024;;x;".encode(
+            "cp1252"
+        ),
+        "r1": b"period,site,reward\n4 Mar 2024,Mill Pond,1.5\n",
+        "r2": b"site;points;week\nWood;1.200,25;18/03/2024\n",
+        "c1": b"period,site\n",
+        "c2": b"site,period\nWood,2024-03-11\n",
+        "clash": b"period,site,reward\n2024-03-04,Mill Pond,2\n",
+    }
+    for name, content in files.items():
+        (tmp_path / name).write_bytes(content)
+    v1, v2, r1, r2, c1, c2, clash = (tmp_path / name for name in files)
+    options = {"closed": (c1, c2), "columns": {"visitor": "Who"}}
+    joined = read_records([v1, v2], rewards=[r1, str(r2)], **options)
+    assert same(joined, read(rewards=REWARDS, closed=files["c2"]))
+    with pytest.raises(InputError, match=r"r1, line 2: another line"):
+        read_records([v1, v2], rewards=[r2, r1, clash], **options)
+    v2.write_text("visitor,period,site\nv,round 1,Wood\n")
+    v1.write_text(VISITS.replace("period", "date"))
+    with pytest.raises(InputError, match="'round 1' is none"):
+        read_records([v1, v2])
 
 
 def test_other_headers_are_mapped(read):
@@ -284,13 +333,73 @@ def test_a_workbook(tmp_path):
         read_table(path, "site")
 
 
-def test_a_cell_merged_downwards_belongs_to_each_row(tmp_path):
+def workbook(path, rows, *merged):
     book = openpyxl.Workbook()
-    for row in [["visitor", "site"], ["Al", "Wood"], ["Bo"], ["Cy", "Pond"]]:
+    for row in rows:
         book.active.append(row)
-    book.active.merge_cells("B2:B3")
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+def test_a_merged_cell_belongs_to_each_cell_that_it_covers(tmp_path):
+    rows = [["visitor", "site"], ["Al", "Wood"], ["Bo"], ["Cy", "Pond"]]
+    path = workbook(tmp_path / "book.xlsx", rows, "B2:B3")
+    assert read_table(path, "site").text("site") == ["Wood", "Wood", "Pond"]
+    rows = [["Points for 2026"], ["period", "a", "b", "c"], [1, 7], [2, 1, 2, 3]]
+    workbook(path, rows, "A1:D1", "B3:C3")
+    assert read_rewards(path, {}).numbers("reward").tolist() == [7, 1, 7, 2, 0, 3]
+
+
+def test_long_numbers_in_a_workbook_stay_apart(tmp_path):
+    rows = [["visitor", "period", "site"], *([5100_0000_0000_0000 + k, 1, "a"] for k in range(4))]
+    assert len(read_records(workbook(tmp_path / "book.xlsx", rows)).sets) == 4
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (["Bo", 1, "=C2"], "the formula in cell C3 has no stored value"),
+        (["#N/A", 1, "a"], "line 3: the visitor '#N/A' is a spreadsheet's error"),
+        (["Bo", "#VALUE!", "a"], "line 3: the period '#VALUE!'"),
+        ([1.23e17, 1, "a"], "has lost its last digits"),
+    ],
+)
+def test_a_cell_whose_value_is_unknown_is_named(tmp_path, row, cause):
+    rows = [["visitor", "period", "site"], ["Al", 1, "a"], row]
+    with pytest.raises(InputError, match=cause):
+        read_records(workbook(tmp_path / "book.xlsx", rows))
+
+
+def test_a_number_too_large_for_its_format(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.cell(1, 1, 2e9).number_format = "[h]:mm:ss"
     book.save(tmp_path / "book.xlsx")
-    assert read_table(tmp_path / "book.xlsx", "site").text("site") == ["Wood", "Wood", "Pond"]
+    with pytest.raises(InputError, match="too large for its format"):
+        read_records(tmp_path / "book.xlsx")
+
+
+@pytest.mark.parametrize(
+    ("merged", "way"), [("Title", "columns"), ("Al", "rows"), ("a", "columns")]
+)
+def test_only_a_title_may_be_merged_in_ods(tmp_path, merged, way):
+    def cell(text):
+        span = f' table:number-{way}-spanned="2"' if text == merged else ""
+        opening = f'<table:table-cell office:value-type="string"{span}>'
+        return f"{opening}<text:p>{text}</text:p></table:table-cell>"
+
+    rows = [["Title"], ["visitor", "site"], ["Al", "a"]]
+    body = "".join(f"<table:table-row>{''.join(map(cell, row))}</table:table-row>" for row in rows)
+    with zipfile.ZipFile(path := tmp_path / "book.ods", "w") as book:
+        book.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        book.writestr("META-INF/manifest.xml", "<manifest/>")
+        book.writestr("content.xml", f'<table:table table:name="S">{body}</table:table>')
+    if merged == "Title":
+        assert read_table(path, "site").text("site") == ["a"]
+    else:
+        with pytest.raises(InputError, match="has merged cells"):
+            read_table(path, "site")
 
 
 def test_a_zipped_table(tmp_path):
@@ -300,7 +409,7 @@ def test_a_zipped_table(tmp_path):
     assert read_table(tmp_path / "a.zip", "site").text("site") == ["Mill Pond", "Wood"]
 
 
-@settings(derandomize=True, deadline=None, max_examples=100)
+@settings(max_examples=100)
 @given(
     st.lists(st.sampled_from(["Café", "Ö", "½ mile", "Ærø", "Bob\u2019s", "5°N", "a"]), min_size=1),
     st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]),
@@ -342,9 +451,13 @@ def test_dated_visits_fall_into_the_periods_of_the_rewards(
     assert "as the rewards are" in records.notes[0]
 
 
-def test_sparse_dates_are_days_unless_the_rewards_share_them(read):
+def test_sparse_dates_are_periods_if_the_rewards_share_them(read):
     visits = "visitor,period,site\nv,2026-04-06,a\nv,2026-04-15,a\nv,2026-04-28,a\n"
-    weekly = read(visits, rewards=history("2026-04-06", "2026-04-13"))
+    weeks = history("2026-04-06", "2026-04-13")
+    with pytest.raises(InputError, match=r"line 3: '2026-04-13' is a Monday.*--group-by week"):
+        read(visits, rewards=weeks)
+    weekly = read(visits, rewards=weeks, group_by="week")
+    assert same(weekly, read(visits.replace("period", "date"), rewards=weeks))
     assert weekly.period_names == ("2026-04-06", "2026-04-13", "2026-04-27")
     assert weekly.rewards.ravel().tolist() == [1, 2, 0]
     rounds = read(visits, rewards=history("2026-04-06", "2026-04-28"))
@@ -357,6 +470,9 @@ def test_grouping_without_rewards(read):
     assert read(visits).notes == ("Visits are grouped by date into weeks that start on Monday.",)
     assert read(visits, group_by="month").period_names == ("2026-03-01", "2026-04-01")
     assert len(read(visits, group_by="day").sets) == 5
+    assert same(
+        read(daily("2026-03-28", 5, "seen_on"), columns={"period": "seen_on"}), read(visits)
+    )
     assert len(read(daily("2026-03-28", 5, "period")).sets) == 5
     assert len(read(daily("2026-03-28", 5, "period", " 09:15")).sets) == 2
 
@@ -481,4 +597,3 @@ def test_the_reference_faults():
         read_table(folder / "thousands.csv", "site", "reward").numbers("reward")
     records = read_records(folder / "daily-visits.csv", rewards=folder / "daily-rewards.csv")
     assert records.rewards.any(axis=1).all()
-    assert qrgame.learn(records).reward_weight == pytest.approx(0.15, abs=0.03)

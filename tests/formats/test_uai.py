@@ -163,3 +163,13 @@ def test_the_published_answers(name):
     marginals = reference(f"real/uai/{name}.uai.MAR").read_text().split()[4::3]
     for rate, published in zip(found.visit_rates, marginals, strict=True):
         assert_printed(rate, published)
+
+
+def test_a_bayes_table_must_be_conditional_on_all_but_its_last_variable(tmp_path):
+    path = tmp_path / "net.uai"
+    model = "BAYES 2 2 2 2 1 0 2 0 1 2 0.33 0.66 4 {}"
+    path.write_text(model.format("0.8 0.2 0.3 0.7"))
+    assert read_uai(path).size == 2
+    path.write_text(model.format("0.8 0.3 0.2 0.7"))
+    with pytest.raises(InputError, match="table 1 of this BAYES model does not sum to 1"):
+        read_uai(path)
