@@ -205,7 +205,9 @@ class _Files:
 
 
 def _several(paths: Paths | None) -> list[str | Path]:
-    return [paths] if paths and isinstance(paths, str | PathLike) else list(paths or ())
+    if not paths:
+        return []
+    return [paths] if isinstance(paths, str | PathLike) else list(paths)
 
 
 def _joined(
