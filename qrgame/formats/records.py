@@ -144,7 +144,6 @@ class _Files:
         self.calendar = self.grouping.calendar(set(self.visits.periods), self.visits.are_days)
         if self.calendar:
             self.visits.periods = self.calendar.periods(self.visits.periods)
-            self.visits.notes.insert(0, self.grouping.note(self.calendar))
 
     def _add_visits(self, path: str | Path, filters: Filters) -> None:
         with opened(path) as file:
@@ -163,7 +162,8 @@ class _Files:
         """The arguments of Records that have a row for each set or for each period."""
         keys = self._sets(sites)
         periods = keys["period_names"]
-        notes = list(dict.fromkeys(self.visits.notes))
+        notes = [self.grouping.note(self.calendar)] if self.calendar else []
+        notes += dict.fromkeys(self.visits.notes)
         if self.rewards:
             posted = self.grouping.of_rewards() if self.calendar and self.grouping.starts else None
             keys["rewards"], said = history.posted_rewards(self.rewards, periods, sites, posted)

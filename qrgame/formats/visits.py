@@ -161,7 +161,7 @@ def _from_wide(table: Table, notes: list[str]) -> Table:
     long = table.long(["visitor", "period"], "chosen")
     is_answer = {site: set[bool]() for site in dict.fromkeys(long.columns["site"])}
     for site, cell in set(zip(long.columns["site"], long.columns["chosen"], strict=True)):
-        is_answer[site].add(cell.lower() in ANSWERS)
+        is_answer[site].add(cell.lower() in ANSWERS or as_number(cell) in (0, 1))
     always = [site for site, kinds in is_answer.items() if kinds == {True}]
     never = [site for site, kinds in is_answer.items() if kinds == {False}]
     if never and len(always) > len(is_answer) / 2:

@@ -1,4 +1,7 @@
-"""A game's keys as an editor sees them. The checks are in schema.py; a test keeps the two alike."""
+"""A game's keys as an editor sees them, with every type that a caller may give.
+
+schema.py holds the checks and the types that come out. A test keeps the two lists of keys alike.
+"""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, TypeAlias, TypedDict

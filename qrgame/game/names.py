@@ -8,8 +8,8 @@ from functools import cached_property
 
 from qrgame.runtime.errors import InputError
 
-CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-"""All but tab and line feed. A terminal would obey them."""
+TERMINAL_CODES = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""Colour and cursor codes, and every control character but tab and line feed."""
 FORMULA = re.compile(r"[\s']*[-=+@]")
 MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 SLIP_SIMILARITY = 0.8
@@ -17,7 +17,7 @@ SLIP_SIMILARITY = 0.8
 
 
 def printable(text: str) -> str:
-    return CONTROL_CHARACTERS.sub("", text)
+    return TERMINAL_CODES.sub("", text)
 
 
 def as_text(cell: str) -> str:
@@ -27,8 +27,8 @@ def as_text(cell: str) -> str:
 
 def tidy(cell: str) -> str:
     """A cell with single spaces, and with nothing in it that does not print."""
-    words = printable(unicodedata.normalize("NFC", cell).replace("\r", " ")).strip("\ufeff").split()
-    cell = " ".join(words)
+    spaced = " ".join(unicodedata.normalize("NFC", cell).split())
+    cell = " ".join(printable(spaced).strip("\ufeff").split())
     return cell[1:].lstrip() if cell.startswith("'") and FORMULA.match(cell) else cell
 
 

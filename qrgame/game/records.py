@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from qrgame.game import labels
 from qrgame.game.fields import as_array, shaped
-from qrgame.game.labels import by_column, is_a, label
+from qrgame.game.labels import by_column, by_row, label, own_labels
 from qrgame.game.names import chronological
 from qrgame.game.schema import SiteDetails, check_spec
 from qrgame.runtime.arrays import Floats, Ints, Sets
@@ -59,28 +59,31 @@ class Records:
         details: Any = None,
         notes: Sequence[str] = (),
     ) -> None:
-        sites = _strings(sites) or _labels(sets, -1) or _labels(rewards, -1)
-        if is_a(sets, "pandas", "DataFrame"):
-            rows = list(map(label, cast(Any, sets).index))
-            visitors = _by_row(visitors, rows, "visitors")
-            periods = _by_row(periods, rows, "periods")
-            if periods is None and getattr(rewards, "shape", ())[:-1] == (len(rows),):
-                rewards = _by_row(rewards, rows, "rewards")
-        sets = by_column(sets, sites or (), "sets") if sites or labels.is_sparse(sets) else sets
+        sites = _strings(sites) or own_labels(sets, -1) or own_labels(rewards, -1)
+        if labels.is_frame(sets):
+            rows = list(map(label, sets.index))
+            visitors = by_row(visitors, rows, "visitors", "label")
+            periods = by_row(periods, rows, "periods", "label")
+            if periods is None and labels.is_frame(rewards) and len(rewards) == len(rows):
+                rewards = by_row(rewards, rows, "rewards", "label")
+        if sites or labels.is_sparse(sets):
+            sets = by_column(sets, sites or (), "sets")
         sets = _sets(sets, "sets")
         count, size = sets.shape
         sites = _names(sites, size, "site")
+
         periods, period_names = _numbered(periods, _strings(period_names), rewards, closed)
         rewards = _table(rewards, period_names, sites, "rewards")
-        periods, known = _periods(periods, count, period_names, rewards)
+        periods, period_count = _periods(periods, count, period_names, rewards)
         if (closed := _table(closed, period_names, sites, "closed")) is not None:
-            closed = _sets(shaped(closed, (known, size), "closed"), "closed")
+            closed = _sets(shaped(closed, (period_count, size), "closed"), "closed")
             if (sets & closed[periods]).any():
                 raise InputError("closed: a set holds a site that was closed in its period")
-        given: dict[str, Any] = {"features": features, "feature_names": feature_names}
-        if not is_a(features, "pandas", "Series"):
-            given |= labels.features(given, sites)
-        features = _table(given["features"], None, sites, "features")
+
+        if not labels.is_a(features, "pandas", "Series"):  # which is one feature
+            features, feature_names = labels.features(features, feature_names, sites, "features")
+        features = _table(features, None, sites, "features")
+        feature_count = 0 if features is None else len(features)
         if details is not None and not isinstance(details, SiteDetails):
             details = check_spec({"sites": sites, "site_details": details}).site_details
         vars(self).update(
@@ -88,13 +91,11 @@ class Records:
             sets=sets,
             visitors=_anonymous(visitors, count),
             periods=periods,
-            period_names=_names(period_names, known, "period"),
+            period_names=_names(period_names, period_count, "period"),
             rewards=rewards,
             closed=closed,
             features=features,
-            feature_names=_names(
-                given["feature_names"], 0 if features is None else len(features), "feature"
-            ),
+            feature_names=_names(feature_names, feature_count, "feature"),
             details=(details or SiteDetails()).of(size, "details"),
             notes=tuple(notes),
         )
@@ -108,30 +109,17 @@ def _strings(names: Any) -> list[str] | None:
     return None if names is None else list(map(label, names))
 
 
-def _labels(table: Any, axis: int) -> list[str] | None:
-    """Those of a pandas object, unless they are only its own numbers."""
-    if not is_a(table, "pandas", "DataFrame", "Series") or table.ndim + axis < 0:
-        return None
-    keys = table.axes[axis]
-    return None if list(keys) == list(range(len(keys))) else _strings(keys)
-
-
-def _by_row(table: Any, names: list[str] | None, field: str) -> Any:
-    """A pandas object with its rows in the order of these names."""
-    if names and is_a(table, "pandas", "DataFrame", "Series") and names != _strings(table.index):
-        return table.iloc[labels.order(table.index, names, field, "label")]
-    return table
-
-
 def _numbered(periods: Any, names: list[str] | None, *tables: Any) -> tuple[Any, list[str] | None]:
     """Each set's period as a number, and the periods' names if anything gives them."""
-    own = next(filter(None, (_labels(table, -2) for table in tables)), None)
+    own = next(filter(None, (own_labels(table, -2) for table in tables)), None)
     if periods is None or np.ndim(periods) != 1:
         return periods, names or own
     # Whole numbers are labels only where a frame has such labels.
     if np.asarray(periods).dtype.kind in "iufb" and not (own and all(map(str.isdecimal, own))):
         return periods, names or own
-    given = _strings(periods) or []
+    if any(map(labels.is_blank, periods)):
+        raise InputError("periods: each row needs one")
+    given = list(map(label, periods))
     if not (names or own) and any(table is not None for table in tables):
         raise InputError("period_names: needed, to say which row is which period's")
     names = names or sorted(set(own or given), key=chronological)
@@ -145,16 +133,16 @@ def _periods(given: Any, count: int, names: list[str] | None, rewards: Any) -> t
         if known != count:
             raise InputError("periods: needed, to say which row of rewards each set met")
         given = range(count)
-    periods = shaped(np.asarray(0 if given is None else given), (count,), "periods", given is None)
+    periods: Any = np.zeros(count, dtype=np.int64) if given is None else np.asarray(given)
+    shaped(periods, (count,), "periods")
     if periods.dtype.kind not in "iu" or periods.min() < 0 or 0 < known <= periods.max():
         raise InputError("periods: must be whole numbers that count the periods from 0")
     return periods.astype(np.int64), known or int(periods.max()) + 1
 
 
 def _sets(given: Any, field: str) -> Sets:
-    sets = (
-        given if isinstance(given, np.ndarray) and given.dtype != object else as_array(given, field)
-    )
+    is_numeric = isinstance(given, np.ndarray) and given.dtype != object
+    sets = given if is_numeric else as_array(given, field)  # a large array is not copied
     if sets.ndim != 2 or not sets.size:
         raise InputError(f"{field}: needs one or more rows, and a column for each site")
     if sets.dtype != bool and ((sets != 0) & (sets != 1)).any():
@@ -166,7 +154,8 @@ def _table(given: Any, rows: list[str] | None, sites: Sequence[str], field: str)
     """Numbers with a column for each site."""
     if given is None:
         return None
-    given = _by_row(given, rows, field) if is_a(given, "pandas", "DataFrame") else given
+    if labels.is_frame(given):
+        given = by_row(given, rows, field, "label")
     table = np.atleast_2d(as_array(by_column(given, sites, field, "label"), field))
     return shaped(table, (len(table), len(sites)), field)
 
@@ -184,7 +173,7 @@ def _anonymous(visitors: Any, count: int) -> Ints:
 def _names(given: Sequence[str] | None, count: int, kind: str) -> tuple[str, ...]:
     if given is None:
         return tuple(f"{kind}-{number + 1}" for number in range(count))
-    names = tuple(map(str, given))
+    names = tuple(map(label, given))
     if len(set(names)) != count or len(names) != count:
         raise InputError(f"{kind} names: needs {count}, all different")
     return names

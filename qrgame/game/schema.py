@@ -1,6 +1,9 @@
-"""The keys of a game and the type of each. Files and library calls are checked alike."""
+"""The keys of a game and the type of each. Files and library calls are checked alike.
 
-from collections.abc import Iterable, Sequence
+keys.py repeats the keys with the wider types that a caller may give, for editors.
+"""
+
+from collections.abc import Sequence
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
@@ -17,9 +20,8 @@ from pydantic import (
 )
 
 from qrgame.game import fields, labels
-from qrgame.game.fields import Array, Name, Number, Pairs, as_array, as_list, keys_of, shaped
-from qrgame.game.labels import by_label, is_a, is_keyed, label
-from qrgame.game.names import Names
+from qrgame.game.fields import Array, Name, Number, Pairs, Text, keys_of, on_sites, shaped
+from qrgame.game.names import Names, printable
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.errors import InputError
 
@@ -88,30 +90,7 @@ class UtilitySpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _plain(cls, given: Any, info: Any) -> Any:
-        """Matrices in the sites' order. Sparse ones become `utility` and `pairs`."""
-        given = {"interaction": given} if is_a(given, "dimod", "BinaryQuadraticModel") else given
-        if not isinstance(given, dict):
-            return given
-        sites = info.context.sites
-        keys, linear = given | labels.features(given, sites), np.zeros(len(sites))
-        matrix: Any = keys.get("interaction")
-        if (rows := labels.entries(matrix, sites, ".interaction")) is not None:
-            own = [row for row in rows if row[0] == row[1]]
-            places = labels.places((row[0] for row in own), sites, "")
-            np.add.at(linear, places, as_array([row[2] for row in own], ".interaction"))
-            before = [] if keys.get("pairs") is None else fields.as_pairs(keys["pairs"], info)
-            keys |= {"interaction": None, "pairs": [*before, *(r for r in rows if r[0] != r[1])]}
-        elif matrix is not None:
-            keys["interaction"] = labels.square(matrix, sites, ".interaction")
-        if labels.is_sparse(matrix := keys.get("features")):
-            weights = np.atleast_1d(as_array(keys.get("feature_weights"), ".feature_weights"))
-            linear += shaped(matrix, (len(weights), len(sites)), ".features").T @ weights
-            keys |= dict.fromkeys(["features", "feature_names", "feature_weights"])
-        if linear.any():
-            given = by_label(keys.get("utility"), sites, ".utility")
-            utility = as_array(0 if given is None else given, ".utility")
-            keys["utility"] = linear + shaped(utility, linear.shape, ".utility", spread=True)
-        return keys
+        return fields.plain_utility(given, info.context.sites)
 
 
 class FollowerSpec(UtilitySpec):
@@ -129,18 +108,9 @@ class TargetSpec(UtilitySpec):
     """Ceilings on the rates."""
 
 
-def _once_each(value: Any) -> Any:
-    if is_keyed(value):
-        names = fields.distinct([label(name) for name, _ in value.items()])
-        return dict(zip(names, (weight for _, weight in value.items()), strict=True))
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return dict.fromkeys(fields.distinct(list(map(label, value))), 1)
-    return value
-
-
 class TermSpec(Section):
     name: Name
-    sites: Annotated[dict[Name, Number], BeforeValidator(_once_each)] = {}
+    sites: fields.WeightedNames = {}
     pairs: Pairs = []
 
 
@@ -166,20 +136,6 @@ class LeaderSpec(Section):
     cost: fields.SomeRewards | None = None
 
 
-def _links(value: Any, info: Any) -> Any:
-    if is_a(value, "networkx", "Graph"):
-        value = labels.links(value)
-        if value.keys().isdisjoint(info.context.sites):
-            raise ValueError("leave `sites` out, or give each edge its name as a `site` attribute")
-    elif is_a(value, "networkx.classes.reportviews", "EdgeView", "MultiEdgeView"):
-        raise ValueError("an undirected graph's edges have no direction; give the graph itself")
-    elif is_a(value, "networkx.classes.reportviews", "OutEdgeView"):
-        value = [edge[:2] for edge in value]
-    elif is_a(value, "pandas", "DataFrame"):
-        value = as_list(value.iloc[labels.order(value.index, info.context.sites, "")])
-    return as_list(by_label(value, info.context.sites, ""))
-
-
 def _trips(value: Any, info: Any) -> Any:
     return labels.trips(value, {node for link in info.data.get("links", ()) for node in link})
 
@@ -188,7 +144,7 @@ Trip = tuple[Name, Name, Annotated[Number, Field(ge=0)]]
 
 
 class RouteSpec(Section):
-    links: Annotated[list[tuple[Name, Name]], BeforeValidator(_links)]
+    links: Annotated[list[tuple[Name, Name]], on_sites(labels.links)]
     source: Name | None = Field(None, alias="from")
     to: Name | None = None
     trips: Annotated[list[Trip], Field(min_length=1), BeforeValidator(_trips)] | None = None
@@ -205,7 +161,7 @@ class RouteSpec(Section):
 class SiteDetails(Section):
     """What reports show of each site. None of it changes the follower's choice."""
 
-    label: list[str] | None = None
+    label: list[Text] | None = None
     latitude: list[Annotated[float, Field(ge=-90, le=90)] | None] | None = None
     longitude: list[Annotated[float, Field(ge=-180, le=180)] | None] | None = None
     rewardable: list[bool] | None = None
@@ -218,9 +174,12 @@ class SiteDetails(Section):
     @field_validator("*", mode="before")
     @classmethod
     def _in_order(cls, given: Any, info: Any) -> Any:
-        given = as_list(by_label(given, info.context.sites, "") if info.context else given)
-        # NaN is how pandas marks a blank.
-        return [x if x == x else None for x in given] if isinstance(given, list) else given
+        if info.context:
+            given = labels.by_label(given, info.context.sites, "")
+        given = labels.as_list(given)
+        if not isinstance(given, list):
+            return given
+        return [None if labels.is_blank(each) else each for each in given]
 
     def of(self, size: int, field: str) -> Self:
         """These details, if they are for that many sites."""
@@ -236,16 +195,16 @@ def _remembered(sites: list[str], info: Any) -> list[str]:
 
 
 def _columns(value: Any) -> Any:
-    return dict(value.items()) if is_a(value, "pandas", "DataFrame") else value
+    return dict(value.items()) if labels.is_frame(value) else value
 
 
 class GameSpec(Section):
     format: Literal[1] = 1
-    description: str | None = None
+    description: Text | None = None
     sites: Annotated[
         list[Name],
         Field(min_length=1, max_length=MAX_SITES),
-        BeforeValidator(as_list),
+        BeforeValidator(labels.as_list),
         AfterValidator(_remembered),
     ]
     site_details: Annotated[SiteDetails | None, BeforeValidator(_columns)] = None
@@ -264,28 +223,32 @@ class GameSpec(Section):
 def check_spec(given: Any) -> GameSpec:
     keys = keys_of(given)
     network = keys_of(keys.get("route")).get("links")
-    if "sites" not in keys and is_a(network, "networkx", "Graph"):
-        given = {"sites": list(labels.links(network))} | keys
+    if "sites" not in keys and labels.is_graph(network):
+        given = {"sites": list(labels.named_links(network))} | keys
     try:
         return GameSpec.model_validate(given, context=fields.Axes(keys.get("rewards"), []))
     except ValidationError as error:
-        fault = error.errors()[0]
-        field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
-        reason = fault["msg"].removeprefix("Value error, ")
-        if fault["type"] == "model_type":
-            reason = "must be an object with named keys"
-        if reason.startswith("rewards.on:"):
-            raise InputError(reason) from None
-        # Our own errors begin with the rest of the field's name, if there is any.
-        joint = "" if reason.startswith((":", ".")) else ": "
-        raise InputError(f"{field[1:] or 'game'}{joint}{reason}") from None
+        raise InputError(_message(error.errors()[0])) from None
+
+
+def _message(fault: Any) -> str:
+    field = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in fault["loc"])
+    reason: str = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "model_type":
+        reason = "must be an object with named keys"
+    if reason.startswith("rewards.on:"):  # met while another key was checked
+        return reason
+    # Our own errors begin with the rest of the field's name, if there is any.
+    joint = "" if reason.startswith((":", ".")) else ": "
+    return printable(f"{field[1:] or 'game'}{joint}{reason}")
 
 
 def linear_rows(
     rows: Sequence[ConstraintSpec | RewardRowSpec] | None, shape: tuple[int, ...], field: str
 ) -> tuple[Floats, Floats, Floats]:
     """The rows' flat weights, and their lower and upper bounds."""
-    for k, row in enumerate(rows := rows or []):
+    rows = rows or []
+    for k, row in enumerate(rows):
         shaped(row.weights, shape, f"{field}[{k}].weights")
     lower, upper = np.array([row.ends for row in rows]).reshape(-1, 2).T.copy()
     return np.array([row.weights for row in rows]).reshape(-1, np.prod(shape)), lower, upper

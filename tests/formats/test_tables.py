@@ -246,8 +246,8 @@ def long_table(column, yes, no):
         "Spring survey, north, 2024\nSaved:,2024-04-01\n\nWho,When,Where\n" + VISITS,
         VISITS.replace("site", "site,available").replace("\nv", ",1\nv").replace(",1", "", 1)[:-1]
         + ",1",
-        VISITS.replace("Wood", "Wo\x1b\x07od"),
-        WIDE,
+        VISITS.replace("Wood", "\x1b[31mWo\x07od\x1b[0m"),
+        WIDE.replace(",1,", ",1.0,").replace(",0,no", ",0.0,no"),
         WIDE.replace("Visitor", "ID,Time,Visitor").replace("\nv", "\n7,09:30,v"),
     ],
     ids=range(19),
@@ -578,6 +578,9 @@ def test_records_from_other_forms():
     for visitors in [None, "Al"], [np.nan, 1], pd.array([None, "Al"]):
         with pytest.raises(InputError, match="visitors: each row needs one"):
             Records(np.eye(2), visitors=visitors)
+    for periods in pd.Series(["week 1", None]), pd.to_datetime(["2026-04-06", None]):
+        with pytest.raises(InputError, match="periods: each row needs one"):
+            Records(np.eye(2), periods=periods)
 
 
 def test_the_reference_faults():

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import tracemalloc
+from itertools import pairwise
 from typing import get_type_hints
 
 import dimod
@@ -98,8 +99,9 @@ def test_numbers_as_names_and_pandas_own_numbering():
         Game(sites=range(1, 5), follower={"utility": table.utility})
 
 
-def test_details_and_sizes_from_pandas():
-    details = pd.DataFrame({"latitude": [4, np.nan, 2, 1]}, index=SITES[::-1])
+@pytest.mark.parametrize("dtype", ["float64", "Float64"])
+def test_details_and_sizes_from_pandas(dtype):
+    details = pd.DataFrame({"latitude": [4, np.nan, 2, 1]}, index=SITES[::-1], dtype=dtype)
     sizes = pd.Series([2, 2, 2, 1]).value_counts()
     game = Game(sites=SITES, site_details=details, follower={"sizes": sizes})
     assert game.details.latitude == [1, 2, None, 4]
@@ -181,6 +183,58 @@ def test_links_are_matched_to_sites_by_name():
         assert game.to_dict()["route"]["links"] == [("0", "1"), ("1", "2")]
 
 
+def test_a_node_is_the_same_as_a_float():
+    roads = nx.DiGraph([(0, 1), (1, 2), (0.0, 2.0)])
+    for links in roads, [(0, 1), (1, 2), (0.0, np.float32(2))]:
+        sites = {} if links is roads else {"sites": list("abc")}
+        game = Game(**sites, follower={}, route={"links": links, "from": 0.0, "to": 2})
+        assert game.constraints.allow(every_set(3)).sum() == 2
+
+
+def test_undirected_edges_are_not_read_as_one_way():
+    edges = nx.cycle_graph(3).edges
+    with pytest.raises(InputError, match=r"route\.links: an undirected graph's edges"):
+        Game(sites=edges, follower={}, route={"links": edges, "from": 0, "to": 2})
+
+
+def trips_of(trips, nodes=(1, 2, 3, 10)):
+    links = list(pairwise(nodes))
+    keys = {"sites": range(len(links)), "route": {"links": links, "trips": trips}}
+    return schema.check_spec(keys).route.trips
+
+
+def test_trips_in_every_form():
+    rows, nodes = [("1", "10", 5.0), ("2", "3", 2.5)], [1, 2, 3, 10]
+    matrix = np.zeros((4, 4))
+    matrix[[0, 1], [3, 2]] = 5, 2.5
+    table = pd.DataFrame(rows, columns=["from", "to", "demand"])
+    for form in (
+        np.array(rows, dtype=float),
+        table.iloc[:, ::-1],
+        table.set_axis(["origin", "destination", "cars"], axis=1),
+        table.set_index(["from", "to"]).demand,
+        table.pivot(index="from", columns="to", values="demand"),
+        matrix,
+        sparse.csr_array(matrix),
+        pd.DataFrame(matrix, nodes, nodes).iloc[:, ::-1],
+    ):
+        assert trips_of(form) == rows
+    with pytest.raises(InputError, match=r"route\.trips: give a list"):  # rows, or a matrix?
+        trips_of(np.ones((3, 3)), nodes=(0, 1, 2))
+
+
+def test_no_name_carries_terminal_codes():
+    red = "\x1b[31mred\x1b[0m\x07\x9b"
+    game = Game(
+        sites=[red, "b"],
+        description=red,
+        site_details={"label": [red, ""]},
+        follower={"name": red, "utility": {red: 1, "b": 2}, "pairs": [(red, "b", 1)]},
+        rewards={"on": "terms", "terms": [{"name": red, "sites": [red]}], "upper": {red: 1}},
+    )
+    assert game.sites == ("red", "b") and "\\u" not in json.dumps(game.to_dict())
+
+
 def test_infinite_bounds_survive_a_file(tmp_path):
     free = {"lower": -np.inf, "upper": np.inf}
     game = Game(
@@ -242,6 +296,7 @@ def test_a_bad_label_is_named(follower, message):
 
 def test_nonsense_under_any_key_is_an_input_error():
     nonsense = [None, "x", 3, -np.inf, [], [[]], [3], {}, {"a": "x"}, {"a": [1]}, {1, 2}, object()]
+    nonsense += [pd.NA, pd.Series([1, 2, 3, None], SITES, "Int64"), np.eye(4)]
     nonsense += [pd.Series(), pd.DataFrame(), nx.Graph(), sparse.eye_array(2), np.zeros((4, 0))]
     whole = every_key(*[lambda x: x] * 4).to_dict()
     whole["route"] = {"links": [[0, 1], [1, 2], [0, 2], [2, 0]], "from": 0, "to": 2}
