@@ -75,7 +75,7 @@ ROUTE = {"links": [[0, 1], [1, 2], [0, 2]], "from": 0, "to": 2}
         ({"route": ROUTE | {"to": "away"}}, "route.to: no link touches the node 'away'"),
         ({"route": ROUTE | {"to": 0}}, "route.to: must differ"),
         ({"route": ROUTE | {"from": 2, "to": 0}}, "no set|no path"),
-        ({"route": {"links": ROUTE["links"], "to": 2}}, "route.from: Field required"),
+        ({"route": {"links": ROUTE["links"], "to": 2}}, "route: give either `from` and `to`"),
     ],
 )
 def test_a_fault_names_its_field(change, message):
