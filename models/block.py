@@ -1,19 +1,28 @@
 """The caller's own Pyomo block, read once into plain rows that can be scaled, tested and hashed."""
 
 import hashlib
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from io import StringIO
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyomo.core as pyo
 from numpy.typing import NDArray
+from pyomo.common.errors import PyomoException
+from pyomo.common.log import LoggingIntercept
 from pyomo.core.base.component import ActiveComponentData
+from pyomo.core.expr.relational_expr import RelationalExpression
 from pyomo.repn import generate_standard_repn
 
 DIGIT = 1024
 """A row whose weights span no more than this is safe with any solver."""
 _READ = (pyo.Block, pyo.Constraint)
+_BOUND_ROUNDING = 1e-9
+"""An integer's bound may miss a whole number by this much: 0.3 / 0.1 is just below 3."""
+_HOW_TO_ADD = "add each rule to the block, as in block.rule = Constraint(expr=...)"
 
 
 class BadRow(Exception):
@@ -31,7 +40,7 @@ class Row(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """How far the row may be overstepped. A weight that is mere rounding does not count."""
+        """How far a solver may overstep the row. A weight that is mere rounding does not count."""
         sizes = np.abs(self.weights).clip(max=1)
         return float(max(1e-7 * sizes.min(initial=1), 1e-10 * sizes.max(initial=0)))
 
@@ -53,46 +62,46 @@ class Block:
 
     @classmethod
     def read(cls, custom: Callable[[Any], None], size: int) -> "Block":
-        model = pyo.ConcreteModel()
-        model.x = pyo.Var(range(size), domain=pyo.Binary)
-        model.custom = pyo.Block()
-        model.custom.x = pyo.Reference(model.x)
-        custom(model.custom)
+        """It refuses, by name, whatever would otherwise be dropped in silence."""
+        model = _build(custom, size)
         columns = {id(site): (k, site) for k, site in enumerate(model.x.values())}
-        rows = []
-        for part in model.component_data_objects(pyo.Constraint, active=True):
-            terms = generate_standard_repn(part.body, quadratic=False)
-            if not terms.is_linear():
-                raise BadRow(f"{part.name} is not linear")
-            used = [columns.setdefault(id(v), (len(columns), v))[0] for v in terms.linear_vars]
-            weights = np.array(terms.linear_coefs, dtype=float)
-            ends = np.subtract(_ends(part.lb, part.ub), terms.constant)
-            used_columns = np.array(used, dtype=np.int64)[weights != 0]
-            rows.append(Row(part.name, used_columns, weights[weights != 0], *ends))
-        for part in model.component_data_objects(active=True):
-            # What cannot be deactivated, such as a Param, restricts nothing by itself.
-            if isinstance(part, ActiveComponentData) and part.ctype not in _READ:
-                raise BadRow(f"{part.name} is neither a variable nor a linear constraint")
+        constraints = model.component_data_objects(pyo.Constraint, active=True)
+        rows = [_read_row(constraint, columns) for constraint in constraints]
         variables = [variable for _, variable in columns.values()]
-        for variable in variables:
-            if not (variable.is_integer() or variable.is_continuous()):
-                raise BadRow(f"{variable.name} must range over an interval of integers or reals")
-        bounds = [_ends(v.value, v.value) if v.fixed else _ends(*v.bounds) for v in variables]
-        (lower, upper), whole = np.array(bounds).T, np.array([v.is_integer() for v in variables])
-        rounded = np.ceil(lower - 1e-9), np.floor(upper + 1e-9)  # 0.3 / 0.1 is just below 3
-        lower, upper = np.where(whole, rounded, [lower, upper])
-        return cls(rows, lower, upper, whole)._rescaled()
+        lower, upper = np.array([_read_bounds(variable) for variable in variables]).T
+        integer = np.array([variable.is_integer() for variable in variables])
+        block = cls(rows, lower, upper, integer)
+        # A list of rules that happens to be empty is no mistake.
+        if not (block.touched(size).any() or list(model.component_objects(pyo.Constraint))):
+            raise BadRow(f"the function added no constraint; {_HOW_TO_ADD}")
+        return block._rescaled()
+
+    def touched(self, size: int) -> NDArray[np.bool_]:
+        """Which of the `size` sites stand in a row, or have had a bound changed."""
+        touched = (self.lower != 0) | (self.upper != 1)
+        for row in self.rows:
+            touched[row.columns] = True
+        return touched[:size]
+
+    def on(self, sites: NDArray[np.int64], size: int) -> "Block":
+        """The same block over just these of the `size` sites, which include all that it touches."""
+        kept = np.r_[sites, size : len(self.lower)]
+        places = np.zeros(len(self.lower), np.int64)
+        places[kept] = np.arange(len(kept))
+        rows = [row._replace(columns=places[row.columns]) for row in self.rows]
+        return Block(rows, self.lower[kept], self.upper[kept], self.integer[kept])
 
     def _rescaled(self) -> "Block":
         """Give finer units to each real with a big M, or its tolerance would grow M-fold.
 
         So load <= M y and y <= x become load <= z and z <= M x, a row that splits exactly.
         """
-        scales, rows = np.ones(len(self.lower)), []
+        scales = np.ones(len(self.lower))
         for row in self.rows:
             sizes = np.abs(row.weights)
             np.maximum.at(scales, row.columns, sizes / max(sizes.min(initial=np.inf), 1))
         scales = np.where(self.integer | (scales <= DIGIT), 1, 2 ** np.floor(np.log2(scales)))
+        rows = []
         for name, columns, weights, lower, upper in self.rows:
             weights = weights / scales[columns]
             shrunk = np.abs(weights)[scales[columns] > 1].min(initial=1)
@@ -110,16 +119,78 @@ class Block:
         columns = (np.c_[self.lower, self.upper, self.integer] + 0.0).tolist()
         return hashlib.sha256(repr((rows, columns)).encode()).hexdigest()
 
-    def broken_row(self, values: NDArray[np.float64]) -> str | None:
-        """The name of a row that these values break by more than a solver's rounding."""
-        for row in self.rows:
-            terms = row.weights * values[row.columns]
-            rounding = np.where(self.integer[row.columns], 1e-14, 1e-9) @ np.abs(terms)
-            slack = 100 * row.tolerance + rounding
-            if not row.lower - slack <= terms.sum() <= row.upper + slack:
-                return row.name
-        return None
+
+def _build(custom: Callable[[Any], object], size: int) -> Any:
+    """A model with the sites in `x`, and the caller's block in `custom`."""
+    model = pyo.ConcreteModel()
+    model.x = pyo.Var(range(size), domain=pyo.Binary)
+    model.custom = pyo.Block()
+    model.custom.x = sites = pyo.Reference(model.x)
+    with _blaming("the function"):
+        returned = custom(model.custom)
+    if model.custom.component("x") is not sites:
+        raise BadRow("custom.x holds the sites, and may not be replaced")
+    if _is_stray_rule(returned):
+        raise BadRow(f"the function returned a rule, which has no effect; {_HOW_TO_ADD}")
+    for block in model.block_data_objects(active=True):
+        for name, value in vars(block).items():
+            if not name.startswith("_") and _is_stray_rule(value):
+                raise BadRow(f"{block.name}.{name} is a rule that has no effect; {_HOW_TO_ADD}")
+    for part in model.component_data_objects(active=True):
+        # What cannot be deactivated, such as a Param, restricts nothing by itself.
+        if isinstance(part, ActiveComponentData) and part.ctype not in _READ:
+            raise BadRow(f"{part.name} is neither a variable nor a linear constraint")
+    return model
+
+
+def _is_stray_rule(value: object) -> bool:
+    """Whether it is, or lists, a bare comparison or a Constraint that belongs to no block."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_stray_rule, value))
+    if isinstance(value, pyo.Constraint):
+        return value.parent_block() is None
+    return isinstance(value, RelationalExpression)
+
+
+def _read_row(constraint: Any, columns: dict[int, tuple[int, Any]]) -> Row:
+    """`columns` has each variable's column and itself, by its id. New variables are added."""
+    name = constraint.name
+    with _blaming(name):
+        lower, body, upper = constraint.to_bounded_expression(evaluate_bounds=True)
+        ends = _ends(lower, upper)
+        terms = generate_standard_repn(body, quadratic=False)
+    if not terms.is_linear():
+        raise BadRow(f"{name} is not linear")
+    weights = np.array(terms.linear_coefs, dtype=float)
+    if not np.isfinite([*weights, terms.constant]).all():
+        raise BadRow(f"{name} has a weight or a constant that is NaN or infinite")
+    used = [columns.setdefault(id(v), (len(columns), v))[0] for v in terms.linear_vars]
+    lower, upper = np.subtract(ends, terms.constant)
+    return Row(name, np.array(used, np.int64)[weights != 0], weights[weights != 0], lower, upper)
+
+
+def _read_bounds(variable: Any) -> tuple[float, float]:
+    if not (variable.is_integer() or variable.is_continuous()):
+        raise BadRow(f"{variable.name} must range over an interval of integers or reals")
+    with _blaming(variable.name):
+        lower, upper = _ends(*[pyo.value(variable)] * 2 if variable.fixed else variable.bounds)
+    if variable.is_integer():
+        return np.ceil(lower - _BOUND_ROUNDING), np.floor(upper + _BOUND_ROUNDING)
+    return lower, upper
 
 
 def _ends(lower: float | None, upper: float | None) -> tuple[float, float]:
-    return -np.inf if lower is None else float(lower), np.inf if upper is None else float(upper)
+    ends = -np.inf if lower is None else float(lower), np.inf if upper is None else float(upper)
+    if np.isnan(ends).any():
+        raise ValueError("a bound is NaN")
+    return ends
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    """Pyomo's own complaints, such as of a Param with no value, as one line."""
+    try:
+        with LoggingIntercept(StringIO(), "pyomo", logging.ERROR):
+            yield
+    except (ValueError, PyomoException) as error:
+        raise BadRow(f"{name} cannot be read: {' '.join(str(error).split())}") from error

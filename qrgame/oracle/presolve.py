@@ -1,14 +1,19 @@
 """Testing given sets against a custom block in microseconds, where a query takes milliseconds.
 
-Bounds are propagated through the rows, and integers branched on. A set is allowed once values
-are found that meet every row, and forbidden if every branch ends in a contradiction. The rest
-is left to the solver.
+Bounds are propagated through the rows and rounded outwards, and integers are branched on. A set is
+*forbidden* if every branch ends in a contradiction. It is *allowed* once values are in hand that
+meet each row to the rounding of its terms. A guess at a real variable that comes to nothing proves
+nothing, so such a set is left to the solver, whose values are then tested in the same way.
+
+No tolerance is absolute, and sums of whole numbers get none, so a chain of big Ms has nothing to
+multiply.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qrgame.game.rows import ACCURACY, LARGEST_TOTAL, ROUNDING, without_dust
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
@@ -17,129 +22,242 @@ if TYPE_CHECKING:
     from qrgame.models.block import Block
 
 FORBIDDEN, ALLOWED, UNDECIDED = 0, 1, 2
-_MOST_ROW_VISITS, _DEEPEST = 100_000, 128
+_MOST_ROW_VISITS = 100_000
+"""For one set. About as long as a query takes."""
+_DEEPEST = 128
 _SETS_AT_ONCE = 128
-_LARGEST_BOUND = 1e15
-"""Bounds that feed each other would overflow."""
-_LARGEST_GUESS = 1e6
-"""The rounding of larger values could hide a broken row."""
+"""So many take at most a fraction of a second, between two looks at the time limit."""
+_LEAST_STEP = 1e-9
+"""Bounds that feed each other could creep for ever. Each must move by this share of its size."""
+_SMALLEST, _LARGEST = 1e-100, 1e100
+"""Nor is a bound followed beyond these sizes."""
+_SOLVER_NOISE = 1e-9
+"""A solver's value this near to zero is tried as zero."""
+_NONE = -1
+
+
+class _Sides(NamedTuple):
+    """Inequalities weights . variables <= limit, as a sparse matrix both by row and by column."""
+
+    starts: Ints
+    columns: Ints
+    weights: Floats
+    limits: Floats
+    column_starts: Ints
+    rows: Ints
+    integer: Sets
 
 
 class Presolver:
     def __init__(self, block: "Block") -> None:
-        """It holds the rows as inequalities, indexed both by row and by column."""
-        sides = [(row.columns, *side, row.tolerance) for row in block.rows for side in row.sides()]
-        columns = np.concatenate([np.zeros(0, dtype=np.int64), *(side[0] for side in sides)])
-        weights = np.concatenate([[], *(side[1] for side in sides)])
-        starts = np.cumsum([0, *(len(side[0]) for side in sides)])
-        order = np.argsort(columns, kind="stable")
-        self._arrays = (
-            *(np.array([block.lower, block.upper]), block.integer),
-            *(starts, columns, weights, np.array([side[2] for side in sides], dtype=float)),
-            np.array([side[3] for side in sides], dtype=float),
-            np.searchsorted(columns[order], np.arange(len(block.lower) + 1)),
-            np.searchsorted(starts, order, side="right") - 1,
+        self._names: list[str] = []
+        columns, weights, limits = [np.zeros(0, np.int64)], [np.zeros(0)], []
+        binary = block.integer & (block.lower >= 0) & (block.upper <= 1)
+        for row in block.rows:
+            for side, limit in row.sides():
+                # Other variables have units of their own, beside which no weight is small.
+                counted = binary[row.columns]
+                largest = np.abs(side[counted]).max(initial=0)
+                kept = ~counted | (without_dust(side, largest) != 0)
+                columns.append(row.columns[kept])
+                weights.append(side[kept])
+                limits.append(without_dust(np.array(limit), largest))
+                self._names.append(row.name)
+        starts = np.cumsum([len(each) for each in columns])
+        flat = np.concatenate(columns)
+        by_column = np.argsort(flat, kind="stable")
+        self._bounds = np.array([block.lower, block.upper])
+        self._sides = _Sides(
+            starts=starts,
+            columns=flat,
+            weights=np.concatenate(weights),
+            limits=np.array(limits, dtype=float),
+            column_starts=np.searchsorted(flat[by_column], np.arange(len(block.lower) + 1)),
+            rows=np.searchsorted(starts, by_column, side="right") - 1,
+            integer=block.integer,
         )
 
     def decide(self, sets: Sets) -> Ints:
-        sets, verdicts = np.ascontiguousarray(sets), np.empty(len(sets), dtype=np.int64)
-        stack = np.empty((_DEEPEST, *self._arrays[0].shape))
-        for first in range(0, len(sets), _SETS_AT_ONCE):
+        """FORBIDDEN, ALLOWED or UNDECIDED for each set."""
+        size = sets.shape[1]
+        lower, upper = self._bounds[:, :size]
+        verdicts = np.full(len(sets), FORBIDDEN)
+        if (self._bounds[0] > self._bounds[1]).any():
+            return verdicts
+        possible = np.flatnonzero(((sets >= lower) & (sets <= upper)).all(axis=1))
+        guesses = np.zeros(len(self._sides.integer))
+        for first in range(0, len(possible), _SETS_AT_ONCE):
             check_deadline()
-            span = slice(first, first + _SETS_AT_ONCE)
-            _decide(sets[span], *self._arrays, stack, verdicts[span])
+            some = possible[first : first + _SETS_AT_ONCE]
+            verdicts[some] = _decide(self._sides, self._bounds, sets[some], guesses)[:, 0]
         return verdicts
+
+    def broken_row(self, values: Floats) -> str | None:
+        """None if the rows can be met with a solver's integers, and reals near to its own."""
+        integer = self._sides.integer
+        bounds = np.where(integer, values.round(), self._bounds)
+        guesses = np.where(np.abs(values) < _SOLVER_NOISE, 0, values)
+        verdict, row = _decide(self._sides, bounds, np.zeros((1, 0), bool), guesses)[0]
+        return None if verdict == ALLOWED else self._names[row]
 
 
 @kernel
-def _decide(
-    sets: Sets,
+def _decide(sides: _Sides, bounds: Floats, sets: Sets, guesses: Floats) -> Ints:
+    """For each set, its verdict and the last row that was found broken. It is depth-first search.
+
+    A real variable is tried at the value nearest to its guess that its bounds leave.
+    """
+    outcomes = np.empty((len(sets), 2), np.int64)
+    stack = np.empty((_DEEPEST, *bounds.shape))
+    changed = np.empty(_DEEPEST, np.int64)  # the column that each waiting branch has narrowed
+    queue = np.empty(len(sides.limits) + 1, np.int64)
+    queued = np.zeros(len(sides.limits), np.bool_)
+    for case in range(len(sets)):
+        for column in range(bounds.shape[1]):
+            for end in range(2):
+                given = column < sets.shape[1]
+                stack[0, end, column] = sets[case, column] if given else bounds[end, column]
+        verdict, broken = FORBIDDEN, _NONE
+        depth = 0
+        changed[0] = _NONE
+        spare = np.int64(_MOST_ROW_VISITS)
+        guessed = np.bool_(False)
+        while depth >= 0:
+            here = stack[depth]
+            broken, spare = _propagate(sides, here, changed[depth], guessed, spare, queue, queued)
+            if broken != _NONE:
+                verdict = UNDECIDED if guessed else verdict
+                guessed = np.bool_(False)
+                depth -= 1
+                continue
+            column, branch = _next_column(sides.integer, here, guessed)
+            if column == _NONE:
+                verdict = ALLOWED
+                break
+            low, high = here[0, column], here[1, column]
+            changed[depth] = column
+            if not branch:
+                here[0, column] = here[1, column] = min(max(guesses[column], low), high)
+                guessed = np.bool_(True)
+            elif spare <= 0 or depth + 1 == _DEEPEST:
+                verdict = UNDECIDED
+                break
+            else:
+                depth += 1
+                for other in range(bounds.shape[1]):
+                    for end in range(2):
+                        stack[depth, end, other] = here[end, other]
+                here[1, column] = (low + high) // 2
+                stack[depth, 0, column] = here[1, column] + 1
+                changed[depth] = column
+        outcomes[case, 0] = verdict
+        outcomes[case, 1] = broken
+    return outcomes
+
+
+@kernel
+def _next_column(integer: Sets, bounds: Floats, guessed: bool) -> tuple[int, bool]:
+    """The first open integer, to branch on. Failing that, the first open variable, to guess."""
+    first_open = _NONE
+    for column in range(len(integer)):
+        width = bounds[1, column] - bounds[0, column]
+        if integer[column] and 0 < width < LARGEST_TOTAL and not guessed:
+            return column, True
+        if width > 0 and first_open == _NONE:
+            first_open = column
+    return first_open, False
+
+
+@kernel
+def _propagate(
+    sides: _Sides,
     bounds: Floats,
-    integer: Sets,
-    starts: Ints,
-    columns: Ints,
-    weights: Floats,
-    limits: Floats,
-    tolerances: Floats,
-    column_starts: Ints,
-    rows: Ints,
-    stack: Floats,
-    verdicts: Ints,
-) -> None:
-    size, count = sets.shape[1], len(integer)
-    ring = len(limits) + 1
-    queue, queued = np.empty(ring, np.int64), np.zeros(ring, np.bool_)
-    split = np.empty(len(stack), np.int64)  # the column on which each waiting branch differs
+    changed: int,
+    guessed: bool,
+    spare: int,
+    queue: Ints,
+    queued: Sets,
+) -> tuple[int, int]:
+    """Tighten `bounds` by the rows of the `changed` column, or by all, and then by their rows.
+
+    It gives a row that cannot be met, if any, and how many of the `spare` row visits are left.
+    Once they are spent, rows are only tested.
+    """
+    starts, columns, weights, limits, column_starts, rows, integer = sides
 
     def wake(column: int, tail: int) -> int:
         for entry in range(column_starts[column], column_starts[column + 1]):
             if not queued[rows[entry]]:
-                queue[tail % ring], queued[rows[entry]] = rows[entry], True
+                queued[rows[entry]] = True
+                queue[tail % len(queue)] = rows[entry]
                 tail += 1
         return tail
 
-    for case in range(len(sets)):
-        depth, head, tail, guessed, verdicts[case] = 0, 0, len(limits), False, FORBIDDEN
-        for row in range(len(limits)):
-            queue[row], queued[row] = row, True
-        for column in range(count):
-            stack[0, 0, column], stack[0, 1, column] = bounds[0, column], bounds[1, column]
-            if column < size:
-                stack[0, 0, column] = stack[0, 1, column] = sets[case, column]
-            if stack[0, 0, column] < bounds[0, column] or stack[0, 1, column] > bounds[1, column]:
-                depth = -1
-            if bounds[0, column] > bounds[1, column]:
-                depth = -1
-        while depth >= 0:
-            if head > _MOST_ROW_VISITS or depth == len(stack) - 1:
-                verdicts[case] = UNDECIDED
-                break
-            if head < tail:
-                row, head = queue[head % ring], head + 1
-                queued[row] = False
-                slack, endless, tolerance = limits[row], 0, tolerances[row]
-                for entry in range(starts[row], starts[row + 1]):
-                    term = weights[entry] * stack[depth, int(weights[entry] < 0), columns[entry]]
-                    endless += term == -np.inf
-                    slack -= 0.0 if term == -np.inf else term - 1e-14 * abs(term)
-                if endless == 0 and slack < -tolerance:
-                    verdicts[case] = UNDECIDED if guessed else verdicts[case]
-                    for waiting in range(head, tail):
-                        queued[queue[waiting % ring]] = False
-                    depth, guessed = depth - 1, False
-                    tail = wake(split[depth], head) if depth >= 0 else head
-                    continue
-                for entry in range(starts[row], starts[row + 1] if endless < 2 else 0):
-                    column, weight = columns[entry], weights[entry]
-                    near, sign = int(weight < 0), 1.0 if weight > 0 else -1.0
-                    base = sign * stack[depth, near, column]
-                    if endless == (base == -np.inf):
-                        end = slack / abs(weight) if endless else base + max(slack, 0) / abs(weight)
-                        end = np.floor(end + tolerance / abs(weight)) if integer[column] else end
-                        if -_LARGEST_BOUND < end < sign * stack[depth, 1 - near, column] - 1e-9:
-                            stack[depth, 1 - near, column] = sign * end
-                            tail = wake(column, tail)
+    def room(row: int, left_out: int) -> tuple[float, float, float, int]:
+        """The limit less the least terms, the size of the given numbers in it that are not whole,
+        the size of the terms whose variables are not whole, and the entry of the largest term.
+        """
+        whole = given = given_size = real = real_size = top = 0.0
+        largest = _NONE
+        for entry in range(starts[row] - 1, starts[row + 1]):
+            if entry < starts[row]:
+                value, term = 1.0, -limits[row]
+            elif entry == left_out:
                 continue
-            # Branch on the first open integer. With none left, guess a value for the first real.
-            chosen, branch = -1, False
-            for column in range(size, count):
-                width = stack[depth, 1, column] - stack[depth, 0, column]
-                branch = integer[column] and 0 < width < np.inf and not guessed
-                chosen = column if branch or (chosen < 0 and width > 0) else chosen
-                if branch:
-                    break
-            if chosen < 0:
-                verdicts[case] = ALLOWED
-                break
-            low, high = stack[depth, 0, chosen], stack[depth, 1, chosen]
-            if branch:
-                for side in range(2):
-                    for column in range(count):
-                        stack[depth + 1, side, column] = stack[depth, side, column]
-                split[depth], stack[depth, 1, chosen] = chosen, (low + high) // 2
-                depth += 1
-                stack[depth, 0, chosen] = (low + high) // 2 + 1
             else:
-                guess, guessed = low if low > -_LARGEST_GUESS else max(low, min(high, 0.0)), True
-                stack[depth, 0, chosen] = stack[depth, 1, chosen] = guess
-            tail = wake(chosen, tail)
+                value = bounds[int(weights[entry] < 0), columns[entry]]
+                term = weights[entry] * value
+                if abs(term) > top:
+                    largest, top = entry, abs(term)
+            if term == np.floor(term) and abs(term) < LARGEST_TOTAL:
+                whole += term
+            elif value == np.floor(value):
+                given += term
+                given_size += abs(term)
+            else:
+                real += term
+                real_size += abs(term)
+        if whole + given == 0 and given_size < LARGEST_TOTAL:  # as in 0.3 (1 - x)
+            given_size = 0.0
+        return -(whole + given) - real, ROUNDING * (given_size + real_size), real_size, largest
+
+    head = tail = 0
+    if changed == _NONE:
+        for tail in range(1, len(limits) + 1):
+            queue[tail - 1] = tail - 1
+            queued[tail - 1] = True
+    else:
+        tail = wake(changed, tail)
+    broken = _NONE
+    while head < tail:
+        row = queue[head % len(queue)]
+        queued[row] = False
+        head += 1
+        if broken != _NONE:  # the queue must still be emptied
+            continue
+        spare -= 1
+        slack, rounding, real_size, largest = room(row, _NONE)
+        if slack < -2 * rounding - guessed * ACCURACY * real_size:
+            broken = row
+            continue
+        for entry in range(starts[row], starts[row + 1] if spare > 0 else 0):
+            column, weight = columns[entry], weights[entry]
+            # With its sign, the variable has a lower bound that the row reads, and an upper one.
+            sign = np.sign(weight)
+            low = sign * bounds[int(weight < 0), column]
+            high = sign * bounds[int(weight > 0), column]
+            if low == high:
+                continue
+            if entry == largest:  # taking it out of the sum would cost the others their digits
+                others, their_rounding, _, _ = room(row, entry)
+                base, step = 0.0, (others + their_rounding) / abs(weight)
+            else:
+                base, step = low, (slack + rounding) / abs(weight)
+            if step != np.floor(step):
+                step += ROUNDING * abs(step)
+            end = max(np.floor(base + step) if integer[column] else base + step, low)
+            least_step = 0 if integer[column] else max(_LEAST_STEP * abs(end), _SMALLEST)
+            if abs(end) < _LARGEST and high - end > least_step:
+                bounds[int(weight > 0), column] = sign * end
+                tail = wake(column, tail)
+    return broken, spare

@@ -150,8 +150,8 @@ class Oracle:
 
     def _completes(self, sites: Sets) -> bool:
         """Whether the solver has values for the block that still pass with the integers rounded."""
-        block = self._block
-        assert block is not None
+        block, presolver = self._block, self._presolver
+        assert block is not None and presolver is not None
 
         def solve(pinned: Sets, values: Floats) -> Floats | None:
             lower, upper = (np.where(pinned, values, end) for end in (block.lower, block.upper))
@@ -161,9 +161,9 @@ class Oracle:
 
         count = len(block.lower)
         values = solve(np.arange(count) < len(sites), np.resize(sites, count))
-        if values is not None and (row := block.broken_row(values)):
+        if values is not None and (row := presolver.broken_row(values)):
             values = solve(block.integer, values)
-            if values is None or block.broken_row(values):
+            if values is None or presolver.broken_row(values):
                 raise SolverError(
                     f"{row} holds only within the solver's tolerance; "
                     "rescale it, or bound its variables more tightly"
