@@ -1,19 +1,15 @@
 """The public names. __init__.py loads each on first use, from the module named here."""
 
-from .followers.evaluation import Evaluation as Evaluation
-from .followers.evaluation import Evaluations as Evaluations
-from .followers.evaluation import Sample as Sample
-from .followers.evaluation import evaluate as evaluate
-from .followers.evaluation import evaluate_many as evaluate_many
-from .followers.evaluation import sample as sample
 from .followers.forecast import Count as Count
 from .followers.forecast import Forecast as Forecast
 from .followers.forecast import forecast as forecast
 from .followers.questions import PairRates as PairRates
+from .followers.questions import Sample as Sample
 from .followers.questions import SetProbabilities as SetProbabilities
 from .followers.questions import likeliest as likeliest
 from .followers.questions import log_probability as log_probability
 from .followers.questions import pair_rates as pair_rates
+from .followers.questions import sample as sample
 from .formats.game_file import example_game as example_game
 from .formats.game_file import load_game as load_game
 from .formats.game_file import save_game as save_game
@@ -23,7 +19,11 @@ from .game.choice import ChoiceModel as ChoiceModel
 from .game.choice import Constraints as Constraints
 from .game.game import Game as Game
 from .game.records import Records as Records
+from .leader.function import Evaluation as Evaluation
+from .leader.function import Evaluations as Evaluations
 from .leader.function import Objective as Objective
+from .leader.function import evaluate as evaluate
+from .leader.function import evaluate_many as evaluate_many
 from .leader.objectives import OwnObjective as OwnObjective
 from .leader.solution import Interrupted as Interrupted
 from .leader.solution import Solution as Solution

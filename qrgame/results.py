@@ -1,10 +1,10 @@
-"""The running account of which samplers did the work, and how far it can be trusted."""
+"""What every answer says of itself: who did the work, and how far it can be trusted."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from html import escape
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,11 @@ from qrgame.samplers.base import Assurance, Guarantee, weaker
 if TYPE_CHECKING:
     from pandas import DataFrame
 
-_SHOWN = 60, 20
-"""The most rows and columns of a table in a notebook."""
+_SHOWN_ROWS = 60
+_SHOWN_COLUMNS = 20
+"""A table in a notebook is cut where pandas cuts its own."""
+_LONGEST_TEXT = 2000
+"""A figure that prints longer than a screenful is cut."""
 
 
 class Table(NamedTuple):
@@ -28,22 +31,13 @@ class Table(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result:
+class Result(Assurance):
     """What every answer says of itself. A figure that could not be had is None."""
 
-    guarantee: Guarantee | None
+    guarantee: Guarantee | None  # type: ignore[assignment]
     """The weakest behind the answer: "exact", "bounded" or "heuristic"."""
-    delta: float | None
-    """Each draw's probability was within this factor of the truth."""
-    risk: float
-    """The chance, for any one estimate, that a pilot misjudged Z and `delta` is too small."""
-    sampler: str | None
+    sampler: str | None  # type: ignore[assignment]
     """The sampler that did the work; several are joined by "+"."""
-    reason: str
-    """Why it was chosen."""
-    milp_solves: int
-    doubts: tuple[str, ...] = ()
-    """A sentence for each of a heuristic's own checks that failed."""
     sites: tuple[str, ...] = field(default=(), repr=False)
     """The sites' names, in the order of every array."""
     reward_names: tuple[str, ...] = field(default=(), repr=False)
@@ -99,7 +93,7 @@ def _plain(value: Any) -> Any:
 
 def _text(value: Any) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
-    return text if len(text) <= 2000 else f"{text[:2000]} ..."
+    return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} ..."
 
 
 def _html(table: Table) -> str:
@@ -107,7 +101,8 @@ def _html(table: Table) -> str:
         rest = "".join(f"<{tag}>{escape(_text(cell))}</{tag}>" for cell in cells)
         return f"<tr><th>{escape(str(head))}</th>{rest}</tr>"
 
-    rows, names = table.rows[: _SHOWN[0]], list(table.columns)[: _SHOWN[1]]
+    rows = table.rows[:_SHOWN_ROWS]
+    names = list(table.columns)[:_SHOWN_COLUMNS]
     body = (line(row, [table.columns[name][k] for name in names]) for k, row in enumerate(rows))
     html = f"<table>{line('', names, 'th')}{''.join(body)}</table>"
     if (len(rows), len(names)) != (whole := (len(table.rows), len(table.columns))):
@@ -115,33 +110,70 @@ def _html(table: Table) -> str:
     return html
 
 
+Role = Literal["took the last steps", "found a better start"]
+
+
 @dataclass
-class Ledger:
+class Provenance:
+    """The running account of a job, from which its Result is made."""
+
+    total: Assurance = field(default=Assurance(guarantee="exact", delta=1.0))
+    """The weakest guarantee so far, and all the work."""
     reasons: dict[str, str] = field(default_factory=dict)
-    """Each sampler used, with why it was first chosen."""
-    guarantee: Guarantee = "exact"
-    delta: float | None = 1.0
-    risk: float = 0.0
-    milp_solves: int = 0
-    doubts: list[str] = field(default_factory=list)
+    """Each sampler that did the job, with why it was first chosen."""
+    assists: list[tuple[str, Role]] = field(default_factory=list)
+    """Other samplers that moved the answer, and how."""
+
+    @property
+    def guarantee(self) -> Guarantee:
+        return self.total.guarantee
 
     def enter(self, work: Assurance) -> None:
-        """The weakest link decides."""
         self.reasons.setdefault(work.sampler, work.reason)
-        self.guarantee = weaker(self.guarantee, work.guarantee)
-        self.delta = max(self.delta, work.delta) if self.delta and work.delta else None
-        self.risk = max(self.risk, work.risk)
-        self.milp_solves += work.milp_solves
-        self.doubts = list(work.doubts or self.doubts)
+        self._absorb(work)
+
+    def merge(self, other: "Provenance") -> None:
+        for sampler, reason in other.reasons.items():
+            self.reasons.setdefault(sampler, reason)
+        self._absorb(other.total)
+
+    def _absorb(self, work: Assurance) -> None:
+        """The weakest link decides."""
+        total = self.total
+        self.total = replace(
+            total,
+            guarantee=weaker(total.guarantee, work.guarantee),
+            delta=max(total.delta, work.delta) if total.delta and work.delta else None,
+            risk=max(total.risk, work.risk),
+            hashed_sites=max(total.hashed_sites, work.hashed_sites),
+            doubts=work.doubts or total.doubts,
+        )
+        self.add(work.milp_solves, work.hashed_queries, work.scanned_cells)
+
+    def add(self, milp_solves: int = 0, hashed_queries: int = 0, scanned_cells: int = 0) -> None:
+        """Count work on which the guarantee does not rest."""
+        self.total = replace(
+            self.total,
+            milp_solves=self.total.milp_solves + milp_solves,
+            hashed_queries=self.total.hashed_queries + hashed_queries,
+            scanned_cells=self.total.scanned_cells + scanned_cells,
+        )
+
+    def weaken(self, guarantee: Guarantee) -> None:
+        self.total = replace(self.total, guarantee=weaker(self.guarantee, guarantee))
+
+    def credit(self, helpers: "Provenance", role: Role) -> None:
+        for name in helpers.reasons:
+            if name not in self.reasons and (name, role) not in self.assists:
+                self.assists.append((name, role))
 
     def summary(self) -> dict[str, Any]:
-        """The fields of a Result."""
-        return {
-            "guarantee": self.guarantee if self.reasons else None,
-            "delta": self.delta if self.reasons else None,
-            "risk": self.risk,
-            "sampler": "+".join(self.reasons) or None,
-            "reason": "; ".join(dict.fromkeys(self.reasons.values())),
-            "milp_solves": self.milp_solves,
-            "doubts": tuple(self.doubts),
+        """The fields of a Result. A helper's answer must not pass for a heuristic's own."""
+        if not self.reasons:
+            return vars(self.total) | {"guarantee": None, "delta": None, "sampler": None}
+        helpers = [name for name, _ in self.assists if self.guarantee == "heuristic"]
+        notes = [f"{name} {role}" for name, role in self.assists]
+        return vars(self.total) | {
+            "sampler": "+".join(dict.fromkeys([*self.reasons, *helpers])),
+            "reason": "; ".join(dict.fromkeys([*self.reasons.values(), *notes])),
         }

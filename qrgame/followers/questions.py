@@ -1,4 +1,4 @@
-"""The crowd's choice beyond its visit rates: pairs of sites, and whole sets."""
+"""The crowd's choice beyond its visit rates: draws, pairs of sites, and whole sets."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -18,8 +18,9 @@ from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.runtime.seeds import stream
 from qrgame.samplers import xor
-from qrgame.samplers.base import Estimate, Sampler, weaker
+from qrgame.samplers.base import Estimate, Sampler
 
+MAX_SAMPLE_CELLS = 500_000_000
 MAX_SITES_IN_PAIRS = 3000
 MAX_LIKELIEST = 10_000
 _EXACT_SECONDS = 10.0
@@ -67,6 +68,34 @@ class SetProbabilities(Result):
         return {"sets": Table(range(len(self.sets)), columns)}
 
 
+@dataclass(frozen=True, kw_only=True, eq=False, repr=False)
+class Sample(Result):
+    """What `sample` returns."""
+
+    sets: Sets = field(repr=False)
+    """Booleans, with a row for each set and a column for each site."""
+
+    def _tables(self) -> dict[str, Table]:
+        return {"sets": Table.of(self.sets, self.sites)}
+
+
+def sample(
+    game: Game | Model,
+    count: int,
+    rewards: RewardsLike | None = None,
+    *,
+    sampler: str | Sampler = "fastest",
+    seed: int = 0,
+    time_limit: float | None = None,
+) -> Sample:
+    """Draw `count` sets as the crowd would, at the present rewards by default."""
+    crowd = Crowd(game, rewards, sampler, seed)
+    count = whole(count, "count", 1, MAX_SAMPLE_CELLS // max(len(crowd.sites), 50))
+    with within(time_limit):
+        sets = crowd.draw(count, stream(seed))
+    return Sample(**crowd.summary(), sets=sets)
+
+
 def pair_rates(
     game: Game | Model,
     rewards: RewardsLike | None = None,
@@ -95,11 +124,11 @@ def pair_rates(
                 sets = crowd.draw(min(_BATCH, effort - done), stream(seed, done)).astype(np.float32)
                 rates += (sets.T @ sets).astype(float) / effort
             errors = np.hypot(np.sqrt((rates * (1 - rates)).clip(0) / effort), 1.5 / effort)
-            crowd.ledger.guarantee = weaker(crowd.ledger.guarantee, "bounded")
+            crowd.provenance.weaken("bounded")
     return PairRates(
         **crowd.summary(),
         pair_rates=rates,
-        pair_rate_errors=None if crowd.ledger.guarantee == "heuristic" else errors,
+        pair_rate_errors=None if crowd.provenance.guarantee == "heuristic" else errors,
         covariance=rates - np.outer(rates.diagonal(), rates.diagonal()),
     )
 
@@ -167,7 +196,7 @@ def log_probability(
         if crowd.models[0].constraints.custom is not None:
             oracle = Oracle(_solver(crowd), replace(crowd.models[0], constraints=crowd.constraints))
             logs[~oracle.allow(chosen)] = -np.inf
-            crowd.ledger.milp_solves += oracle.solves
+            crowd.provenance.add(milp_solves=oracle.solves)
     return SetProbabilities(
         **crowd.summary(), sets=chosen, log_probability=logs, log_probability_errors=errors
     )
@@ -221,7 +250,7 @@ def _candidates(crowd: Crowd, estimates: list[Estimate], k: int) -> Sets:
         if depth > 4 * MAX_LIKELIEST:
             raise OutOfReach("the types share too many likely sets to rank; ask for each alone")
         found, solves = xor.likeliest(models[number], depth, _solver(crowd), stream(crowd.seed))
-        crowd.ledger.milp_solves += solves
+        crowd.provenance.add(milp_solves=solves)
         last = models[number].utility(found[-1:])[0] if len(found) == depth else -np.inf
         tails[number], sets = scales[number] + last, np.unique(np.r_[sets, found], axis=0)
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +11,22 @@ import numpy as np
 from qrgame.formats.game_file import read_json
 from qrgame.game.limits import Limits
 from qrgame.leader.objectives import OwnObjective
-from qrgame.leader.problem import Problem
 from qrgame.leader.solution import Step
 from qrgame.leader.starts import scattered
+from qrgame.leader.surrogate import Problem
+from qrgame.optimise.descent import Prediction, State
 from qrgame.optimise.problem import Request
-from qrgame.optimise.trust_region import Prediction, State
+from qrgame.optimise.steps import Iterate
 from qrgame.oracle.queries import fingerprint
-from qrgame.results import Ledger
+from qrgame.results import Provenance
 from qrgame.runtime.errors import InputError
-from qrgame.runtime.files import write_whole
+from qrgame.runtime.files import check_output, write_whole
+from qrgame.samplers.base import Assurance
 
-CHECKPOINT_FORMAT = 2
+CHECKPOINT_FORMAT = 3
+"""Every format keeps the best rewards so far under state.answer."""
+_RECORDS = {"request": Request, "accepted": Request, "prediction": Prediction, "progress": Iterate}
+"""The fields of a State that JSON holds as lists."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,22 +34,23 @@ class Run:
     """All that the next round depends on, besides the game, the settings and the seed."""
 
     state: State
-    ledger: Ledger = field(default_factory=Ledger)
+    provenance: Provenance
     trace: tuple[Step, ...] = ()
-    starts: int = 1
-    """How many starting points have been tried."""
+    gains: tuple[float, ...] = ()
 
 
 class Checkpoint:
     def __init__(self, path: str | Path, problem: Problem, *settings: Any) -> None:
         """The problem and the settings must be the same for a resumed run to be the same run."""
-        self.path, game = Path(path), problem.game
+        check_output(path, "checkpoint")
+        self.path = Path(path)
+        game = problem.game
         kind: Any = problem.kind
         if isinstance(problem.kind, OwnObjective):  # it is known by what it makes of one point
             point = scattered(problem, 2).reshape(game.rewards.shape)
             answer = problem.kind.function(point, np.linspace(0.2, 0.6, len(game.sites)))
             kind = [np.asarray(part, dtype=float) for part in answer]
-        sampling = problem.selector.settings(), problem.seed, problem.polish
+        sampling = problem.crowd.selector.settings(), problem.crowd.seed, problem.polish
         identity = game.to_dict(), fingerprint(game.constraints), kind, sampling, settings
         self.fingerprint = hashlib.sha256(json.dumps(identity, default=_plain).encode()).hexdigest()
 
@@ -53,49 +59,53 @@ class Checkpoint:
         write_whole(self.path, json.dumps(content, default=_plain))
 
     def resume(self, fresh: Run, limits: Limits) -> Run:
-        if not self.path.exists():
-            self.save(fresh)  # a path that cannot be written should fail before any work
+        if not (self.path.exists() and self.path.stat().st_size):
+            self.save(fresh)
             return fresh
-        saved = read_json(self.path)
-        if not isinstance(saved, dict) or saved.get("checkpoint") not in (1, CHECKPOINT_FORMAT):
+        saved: Any = read_json(self.path)
+        if saved["checkpoint"] not in range(1, CHECKPOINT_FORMAT + 1):
             raise InputError(f"{self.path} is not a checkpoint that this version can read")
-        if (
-            saved["checkpoint"] == CHECKPOINT_FORMAT
-            and saved.get("fingerprint") != self.fingerprint
-        ):
-            raise self._foreign()
         try:
             saved = _with_arrays(saved)
-            state, trace = saved["state"], tuple(Step(**step) for step in saved["trace"])
-            if saved["checkpoint"] == 1:
-                return self._from_format_1(fresh, state, limits)
-            state |= {
-                "request": Request(*state["request"]),
-                "sampled": tuple(Request(*each) for each in state["sampled"]),
-                "prediction": state["prediction"] and Prediction(*state["prediction"]),
-            }
-            return Run(
-                type(fresh.state)(**state), Ledger(**saved["ledger"]), trace, saved["starts"]
-            )
+            if saved["checkpoint"] < CHECKPOINT_FORMAT:
+                return self._from_older(saved, fresh, limits)
+            if saved["fingerprint"] != self.fingerprint:
+                raise self._foreign()
+            return _restored(saved, type(fresh.state))
         except InputError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"{self.path} is damaged; delete it to start again") from None
 
-    def _from_format_1(self, fresh: Run, state: dict[str, Any], limits: Limits) -> Run:
-        """Its fingerprint cannot be checked, so it gives only a start, and a copy of it is kept."""
-        if state["answer"].shape != fresh.state.answer.shape:
+    def _from_older(self, saved: dict[str, Any], fresh: Run, limits: Limits) -> Run:
+        """Its fingerprint cannot be checked, so it lends only its rewards, and a copy is kept."""
+        answer = saved["state"]["answer"]
+        if answer.shape != fresh.state.answer.shape:
             raise self._foreign()
-        write_whole(self.path.with_name(f"{self.path.name}.format-1"), self.path.read_bytes())
-        start = limits.project(state["answer"])
+        copy = self.path.with_name(f"{self.path.name}.format-{saved['checkpoint']}")
+        write_whole(copy, self.path.read_bytes())
+        start = limits.project(answer)
         request = fresh.state.request._replace(point=start)
-        return Run(replace(fresh.state, request=request, answer=start, gain=float(state["gain"])))
+        return replace(fresh, state=replace(fresh.state, request=request, answer=start))
 
     def _foreign(self) -> InputError:
         return InputError(
             f"{self.path} is the checkpoint of another game, seed or settings; "
             "repeat that run's command, or name a new file"
         )
+
+
+def _restored(saved: dict[str, Any], state_type: type[State]) -> Run:
+    state = saved["state"]
+    state |= {name: state[name] and record(*state[name]) for name, record in _RECORDS.items()}
+    account = saved["provenance"]
+    total = Assurance(**account["total"] | {"doubts": tuple(account["total"]["doubts"])})
+    return Run(
+        state_type(**state),
+        Provenance(total, account["reasons"], [(name, role) for name, role in account["assists"]]),
+        tuple(Step(**step) for step in saved["trace"]),
+        tuple(saved["gains"]),
+    )
 
 
 def _plain(value: Any) -> Any:

@@ -6,10 +6,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qrgame.paper.algorithms import Theorem
+from qrgame.game.game import Game
+from qrgame.leader.objectives import Kind
 from qrgame.results import Result
 from qrgame.runtime.arrays import Floats
-from qrgame.runtime.files import write_whole
+from qrgame.runtime.errors import QrgameError
+from qrgame.runtime.files import write_output
+
+_TRACED = "iteration", "seconds", "sampler", "effort", "milp_solves", "objective", "gain", "gap"
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -28,6 +32,22 @@ class Step:
     objective: float | None = None
     """Filled in once the run has ended."""
     rewards: Floats = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Theorem:
+    """Theorem 3.1 or 3.3 for one run. Its constants are the largest that the run met."""
+
+    name: str
+    sigma_squared: float
+    G: float
+    R: float
+    largest_step: float | None
+    step_condition: bool
+    sign_condition: bool
+    bound: float | None
+    """On the expected loss. It holds only if both conditions do; None without a delta."""
+    measured_loss: float | None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -53,6 +73,10 @@ class Solution(Result):
     """Whether the problem is not convex, so that the answer is a local optimum with no bound."""
     stationarity: float | None = None
     """For a local optimum, the most that allowed rewards could gain to first order."""
+    starts: int | None = None
+    """For a problem that is not convex, how many starts were followed to an optimum."""
+    starts_at_best: int | None = None
+    """How many of them reached this one."""
     rates_before: Floats | None = None
     """The crowd's visit rates at the present rewards."""
     rates_after: Floats | None = None
@@ -68,17 +92,35 @@ class Solution(Result):
     last_rewards: Floats = field(repr=False)
     """The last iterate, which PaperSgd averages with the others."""
     trace: tuple[Step, ...] = field(default=(), repr=False)
+    game: Game = field(repr=False)
+    """The game that was solved. The rewards keep its limits."""
+    kind: Kind = field(repr=False)
+    """Its objective, as `solve` took it."""
+
+    def __post_init__(self) -> None:
+        check_limits(self.game, self.rewards)
+
+    def is_for(self, game: Game, kind: Kind) -> bool:
+        """Whether the figures are this game's. To any other, a solution is only its rewards."""
+        if kind != self.kind or game.constraints.custom != self.game.constraints.custom:
+            return False
+        return game is self.game or game.to_dict() == self.game.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
         return super().to_dict() | {"theorem": self.theorem and asdict(self.theorem)}
 
     def write_trace(self, path: str | Path) -> None:
         """Write a CSV row for each round."""
-        columns = "iteration seconds sampler effort milp_solves objective gain gap".split()  # noqa: SIM905
         text = io.StringIO()
-        rows = ([getattr(step, column) for column in columns] for step in self.trace)
-        csv.writer(text, lineterminator="\n").writerows([columns, *rows])
-        write_whole(path, text.getvalue())
+        rows = ([getattr(step, column) for column in _TRACED] for step in self.trace)
+        csv.writer(text, lineterminator="\n").writerows([_TRACED, *rows])
+        write_output(path, text.getvalue(), "trace")
+
+
+def check_limits(game: Game, rewards: Floats) -> None:
+    """The last check on all rewards that leave the package."""
+    if not game.rewards.limits.allow(rewards.ravel()):
+        raise QrgameError("rewards: found none that keep the game's limits")
 
 
 class Interrupted(KeyboardInterrupt):

@@ -1,31 +1,45 @@
-"""Finding the leader's best rewards."""
+"""Finding the leader's best rewards: the optimiser's rounds, further starts, and the figures."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from qrgame.followers.crowd import within
+from qrgame.followers.crowd import Crowd, within
+from qrgame.followers.ruled_out import refuse_if_ruled_out
 from qrgame.game.game import Game
 from qrgame.game.keys import RewardsLike
 from qrgame.leader.certificate import certify, figures, stationarity
 from qrgame.leader.checkpoint import Checkpoint, Run
-from qrgame.leader.measurement import Measurement
 from qrgame.leader.objectives import Kind
-from qrgame.leader.problem import Problem
-from qrgame.leader.solution import Interrupted, Solution, Step
-from qrgame.leader.starts import first_start, try_start
-from qrgame.leader.target import refuse_if_ruled_out
-from qrgame.optimise.descent import Descent
-from qrgame.paper.algorithms import PaperSgd, Theorem
+from qrgame.leader.solution import Interrupted, Solution, Step, Theorem
+from qrgame.leader.starts import first_start, head_start, try_start
+from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.optimise.descent import Descent, Keep, State
+from qrgame.optimise.problem import Surrogate
+from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
 from qrgame.samplers.base import Sampler
-from qrgame.samplers.selection import resolve
 
-Optimiser = Descent | PaperSgd
+
+class Optimiser(Protocol):
+    """A method in place of the default `Descent`, such as the paper's."""
+
+    def adapt(self, problem: Problem) -> Problem:
+        """The problem as this method samples it. The answer is scored on the original."""
+
+    def begin(self, point: Floats, gain: float = 0.0) -> State: ...
+
+    def advance(
+        self, problem: Problem, state: State, keep: Keep | None = None
+    ) -> tuple[Surrogate, State]:
+        """One round: what it sampled, and the state after it."""
+
+    def theorem(self, problem: Problem, state: State, solution: Solution) -> Theorem | None:
+        """What the method's own theory says of the finished run."""
 
 
 def solve(
@@ -33,9 +47,10 @@ def solve(
     kind: Kind = "dm",
     *,
     sampler: str | Sampler = "auto",
-    optimiser: Optimiser | None = None,
+    optimiser: Descent | Optimiser | None = None,
     seed: int = 0,
     start: RewardsLike | None = None,
+    starts: int | None = None,
     callback: Callable[[Step], bool | None] | None = None,
     time_limit: float | None = None,
     checkpoint: str | Path | None = None,
@@ -46,7 +61,10 @@ def solve(
     They minimise KL(target || follower) ("dm"), the follower's expected utility ("zero-sum") or an
     OwnObjective, or they maximise the leader's "payoff".
 
-    `start` is an earlier solution or its rewards. `callback` sees each round, and stops the run by
+    `start` is an earlier solution or its rewards. A problem that is not convex is also solved from
+    other points, `starts` in all; by default, until they agree or have had their share of work.
+
+    `callback` sees each round, and stops the run by
     returning True. `checkpoint` is written after each round, and resumed from if it exists.
     Ctrl-C raises Interrupted, which carries the best solution so far. With `polish`, the sampler
     that scores the answer goes on from it if it disagrees; turn that off to compare samplers.
@@ -55,123 +73,155 @@ def solve(
         raise InputError(
             f"game: must be a Game, such as load_game gives, not {type(game).__name__}"
         )
-    limit = within(time_limit)  # a bad one is refused before a checkpoint is written
-    problem = Problem(game, kind, resolve(sampler), seed, polish=polish)
-    search = _Search(problem, optimiser or Descent(), start, checkpoint)
+    optimiser = optimiser or Descent()
+    if starts is not None:
+        if not isinstance(optimiser, Descent):
+            raise InputError("starts: only the default optimiser takes further starts")
+        optimiser = replace(optimiser, starts=starts)
+    search = _Search(Problem(Crowd(game, None, sampler, seed), kind, polish=polish), optimiser)
     try:
-        with limit:
+        with within(time_limit):
+            search.begin(start, checkpoint)
             while search.run.state.status == "unfinished" or search.try_further_starts():
                 step = search.advance()
                 if callback and callback(step) and search.run.state.status == "unfinished":
-                    return search.so_far("unfinished")
+                    return search.stop("unfinished")
             return search.finish()
     except OutOfTime:
-        return search.so_far("unfinished")
+        return search.stop("unfinished")
     except OutOfReach as refusal:
         if not search.run.trace:
             raise
-        solution = search.so_far("out of reach")
+        solution = search.stop("out of reach")
         return replace(solution, reason=f"{solution.reason}; then {refusal}")
     except KeyboardInterrupt:
-        raise Interrupted(search.so_far("unfinished")) from None
+        raise Interrupted(search.stop("unfinished")) from None
 
 
 class _Search:
     """A solve's rounds, and all that is kept between them."""
 
-    def __init__(
-        self,
-        problem: Problem,
-        optimiser: Optimiser,
-        start: RewardsLike | None,
-        checkpoint: str | Path | None,
-    ) -> None:
-        self.started, self.scoring = time.monotonic(), problem
-        if isinstance(optimiser, PaperSgd):
+    def __init__(self, problem: Problem, optimiser: Descent | Optimiser) -> None:
+        self.started = time.monotonic()
+        self.scoring = problem
+        if isinstance(optimiser, Descent):  # a payoff is in the leader's own units
+            least_loss = optimiser.least_loss * problem.objective.magnitude
+            optimiser = replace(optimiser, least_loss=least_loss)
+        else:
             problem = optimiser.adapt(problem)
-        elif not problem.provable:  # a payoff is in the leader's own units
-            least = optimiser.least_loss * problem.magnitude
-            optimiser = replace(optimiser, small_loss=np.inf, least_loss=least)
-        self.problem, self.optimiser, self.saved = problem, optimiser, None
-        self.run = Run(optimiser.begin(*first_start(problem, start)))
-        self.first = self.run.state.request
-        if checkpoint is not None:
-            self.saved = Checkpoint(checkpoint, self.scoring, repr(optimiser), self.first)
-            self.run = self.saved.resume(self.run, problem.feasible)
+        self.problem = problem
+        self.optimiser = optimiser
+        self.run = Run(optimiser.begin(first_start(problem)), problem.provenance)
+        self.first_effort = self.run.state.request.effort
+        self.checkpoint: Checkpoint | None = None
+        self.before: SampledObjective | None = None
+        self.best: SampledObjective | None = None
+        """The last measurement of an answer. With `before`, it gives a stopped run its figures."""
+
+    def begin(self, start: RewardsLike | None, path: str | Path | None) -> None:
+        problem = self.problem
+        if start is not None:
+            point = problem.feasible.project(problem.game.rewards.flat(start, "start"))
+            self.run = replace(self.run, state=self.optimiser.begin(point))
+        if path is not None:
+            checkpoint = Checkpoint(path, self.scoring, repr(self.optimiser), self.run.state.answer)
+            self.run = checkpoint.resume(self.run, problem.feasible)
+            self.checkpoint = checkpoint
+            problem.provenance = self.run.provenance
             self.started -= self.run.trace[-1].seconds if self.run.trace else 0.0
-        problem.ledger = self.run.ledger
-        self.before: Measurement | None = None
-        self.best: Measurement | None = None
+        state = self.run.state
+        if not self.run.trace and state.progress is None:
+            gain = head_start(problem, state.request) if start is not None else state.gain
+            self.run = replace(self.run, state=replace(state, gain=gain))
 
     def advance(self) -> Step:
-        run, request, rewards = self.run, self.run.state.request, self.problem.game.rewards
-        now, state = self.optimiser.advance(self.problem, run.state)
-        assert isinstance(now, Measurement)
+        run = self.run
+        request = run.state.request
+        now, state = self.optimiser.advance(self.problem, run.state, self._keep_step)
+        assert isinstance(now, SampledObjective)
         if request.check and state.status == "unfinished":
-            self.problem.credit(request, run.ledger, "took the last steps")
+            run.provenance.credit(now.provenance, "took the last steps")
         step = Step(
             iteration=len(run.trace),
             seconds=time.monotonic() - self.started,
-            sampler="+".join(dict.fromkeys(each.sampler for each in now.estimates)),
+            sampler="+".join(now.followers.provenance.reasons),
             effort=request.effort,
-            milp_solves=run.ledger.milp_solves,
+            milp_solves=run.provenance.total.milp_solves,
             gain=state.gain,
-            gap=stationarity(self.problem, now),
-            rewards=request.point.reshape(rewards.shape),
+            gap=stationarity(now),
+            rewards=request.point.reshape(self.problem.game.rewards.shape),
         )
-        if self.before is None and np.array_equal(now.rewards, rewards.present):
-            self.before = now
-        self.best = now if np.array_equal(now.rewards, state.answer) else self.best
-        self._keep(replace(run, state=state, trace=(*run.trace, step)))
+        self._note(now, state)
+        self._save(replace(run, state=state, trace=(*run.trace, step)))
         return step
 
     def try_further_starts(self) -> bool:
         """Whether one has found a better optimum, from which the run then goes on."""
         descent = self.optimiser
-        while (
-            not self.problem.provable
-            and isinstance(descent, Descent)
-            and self.run.starts < descent.starts
-        ):
-            state = try_start(self.problem, descent, self.run.state, self.run.starts)
-            self._keep(replace(self.run, state=state, starts=self.run.starts + 1))
+        if self.problem.provable or not isinstance(descent, Descent):
+            return False
+        while len(gains := self.run.gains or (self.run.state.gain,)) < (descent.starts or 4):
+            state, gain = try_start(self.problem, descent, self.run.state, len(gains))
+            self._save(replace(self.run, state=state, gains=(*gains, gain)))
             if state.status == "unfinished":
                 return True
         return False
 
     def finish(self) -> Solution:
-        problem, game, state = self.scoring, self.problem.game, self.run.state
-        if state.status == "over":
-            cap, excess = game.rewards.payout, problem.measure(state.sampled[0]).centre.excess
+        problem = self.scoring
+        state = self.run.state
+        if state.status == "infeasible":
+            assert state.accepted is not None
+            cap = problem.game.rewards.payout
+            least = cap + problem.measure(state.accepted).centre.excess * (abs(cap) or 1)
             raise InputError(
                 f"rewards.payout: the cap of {cap:g} cannot be met; the least payout found "
-                f"within the other limits is {cap + excess * (abs(cap) or 1):.3g}"
+                f"within the other limits is {least:.3g}"
             )
-        found = certify(problem, self.first, state)
-        if isinstance(game.target, np.ndarray) and problem.kind == "dm":
-            rates = found["rates_wanted"], found["rates_after"]
-            refuse_if_ruled_out(game, *rates, problem.selector.fastest())
-        if isinstance(self.optimiser, PaperSgd) and self.optimiser.check_theorem:
-            found["theorem"] = self._theorem(self.optimiser, found["objective"])
-        return self._solution(state.status, found)
+        found = certify(problem, state, self.first_effort)
+        if problem.objective.has_target and isinstance(problem.game.target, np.ndarray):
+            rates = found["rates_after"]
+            wished = problem.game.wished
+            wanted = found["rates_wanted"] if wished is None else rates.clip(*wished)
+            refuse_if_ruled_out(problem.crowd, wanted, rates)
+        solution = self._solution(state.status, found)
+        if isinstance(self.optimiser, Descent):
+            return solution
+        return replace(solution, theorem=self.optimiser.theorem(problem, state, solution))
 
-    def so_far(self, status: str) -> Solution:
+    def stop(self, status: str) -> Solution:
         """With only the figures that are already in hand."""
-        best = self.best
-        if best is None or not np.array_equal(best.rewards, self.run.state.answer):
+        if self.run.state.progress is not None:
+            self._save(self.run)
+        if self.best is None or not np.array_equal(self.best.rewards, self.run.state.answer):
             return self._solution(status, {})
-        return self._solution(status, figures(self.problem, self.before, best))
+        return self._solution(status, figures(self.before, self.best))
 
-    def _keep(self, run: Run) -> None:
+    def _keep_step(self, state: State, surrogate: Surrogate) -> None:
+        assert isinstance(surrogate, SampledObjective) and state.progress is not None
+        self._note(surrogate, state)
+        self._note(surrogate.moved_to(state.progress.point), state)
+        self.run = replace(self.run, state=state)
+
+    def _note(self, measured: SampledObjective, state: State) -> None:
+        present = self.problem.game.rewards.present
+        if self.before is None and np.array_equal(measured.rewards, present):
+            self.before = measured
+        if np.array_equal(measured.rewards, state.answer):
+            self.best = measured
+
+    def _save(self, run: Run) -> None:
         self.run = run
-        if self.saved is not None:
-            self.saved.save(run)
+        if self.checkpoint is not None:
+            self.checkpoint.save(run)
 
     def _solution(self, status: str, found: dict[str, Any]) -> Solution:
-        game, state, sign = self.problem.game, self.run.state, self.problem.sign
+        game = self.problem.game
+        state = self.run.state
+        sign = self.problem.objective.sign
         # Gains are estimated round by round and drift, so count back from the end where possible.
         origin = initial = found.get("initial_objective")
-        if found.get("objective") is not None and state.sampled:
+        if found.get("objective") is not None and state.accepted and not state.progress:
             origin = found["objective"] + sign * state.gain
 
         def objective(step: Step) -> float | None:
@@ -180,7 +230,7 @@ class _Search:
             return None if origin is None else origin - sign * step.gain
 
         return Solution(
-            **self.run.ledger.summary(),
+            **self.run.provenance.summary(),
             **found,
             status=status,
             local=not self.problem.provable,
@@ -189,17 +239,6 @@ class _Search:
             trace=tuple(replace(step, objective=objective(step)) for step in self.run.trace),
             sites=game.sites,
             reward_names=game.rewards.names,
+            game=game,
+            kind=self.problem.kind,
         )
-
-    def _theorem(self, sgd: PaperSgd, objective: float | None) -> Theorem | None:
-        """The theorem needs the optimum, for which the default optimiser's answer stands in."""
-        problem, state, fastest = self.problem, self.run.state, self.scoring.selector.fastest()
-        try:
-            best = solve(problem.game, problem.kind, sampler=fastest, seed=problem.seed)
-        except OutOfReach:
-            return None
-        if best.status in ("unfinished", "out of reach"):
-            return None
-        iterates = [*(step.rewards.ravel() for step in self.run.trace), state.request.point]
-        loss = None if objective is None or best.objective is None else objective - best.objective
-        return sgd.theorem(problem, state, np.array(iterates), best.rewards.ravel(), loss)

@@ -138,12 +138,13 @@ class _Problem:
         self._curvature = np.where(first.scales, first.scales, 1) ** -2.0
         self.feasible = Limits(-np.inf * self.units, np.inf * self.units)
 
-    def surrogate(self, request: Request, pooled: tuple[Request, ...], /) -> _Surrogate:
+    def surrogate(self, request: Request, accepted: Request | None, /) -> _Surrogate:
         if self._sample is None:
             return _Surrogate(self._drawn[0], self._curvature, True, Noise())
         if request.turn not in self._drawn:
-            last = self._drawn[pooled[0].turn]
-            self._drawn = {pooled[0].turn: last, request.turn: self._sample(request.point, last)}
+            assert accepted is not None
+            last = self._drawn[accepted.turn]
+            self._drawn = {accepted.turn: last, request.turn: self._sample(request.point, last)}
         drawn = self._drawn[request.turn]
         sampled = drawn.sums.variance * (drawn.sums.guarantee != "exact")
         information = np.maximum(self._curvature - drawn.likelihood.precisions, 0) * (
@@ -166,6 +167,6 @@ class _Problem:
             most_effort=2,
         )
         state = descent.minimise(self, descent.begin(first.coordinates))[1]
-        ending = state.request if self._sample is None else state.sampled[0]
+        ending = state.request if self._sample is None else state.accepted or state.request
         sums = self._drawn.get(ending.turn, first).sums
         return Fitted(first.likelihood, ending.point, sums, state.status != "out of rounds")

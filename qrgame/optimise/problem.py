@@ -19,13 +19,13 @@ class Local(NamedTuple):
     cap: "Local | None" = None
     """A second function, which must end at or below 0. It is 1 at twice its limit."""
 
-    def lagrangian(self, price: float) -> "Local":
-        if self.cap is None or price == 0:
+    def lagrangian(self, multiplier: float) -> "Local":
+        if self.cap is None or multiplier == 0:
             return self
         return Local(
-            self.value + price * self.cap.value,
-            self.gradient + price * self.cap.gradient,
-            self.curvature + price * self.cap.curvature,
+            self.value + multiplier * self.cap.value,
+            self.gradient + multiplier * self.cap.gradient,
+            self.curvature + multiplier * self.cap.curvature,
         )
 
     @property
@@ -98,5 +98,5 @@ class Problem(Protocol):
     def provable(self) -> bool:
         """Whether the problem is convex and bounded, so that the Frank-Wolfe gap bounds loss."""
 
-    def surrogate(self, request: Request, pooled: tuple[Request, ...], /) -> Surrogate:
-        """From the sample requested, which the earlier samples in `pooled` may reinforce."""
+    def surrogate(self, request: Request, accepted: Request | None, /) -> Surrogate:
+        """From the sample requested. Of earlier ones, only `accepted` may be asked for again."""

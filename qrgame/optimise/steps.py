@@ -1,7 +1,11 @@
-"""The subproblem: projected gradient steps on one surrogate, sped up by L-BFGS."""
+"""The subproblem: projected gradient steps on one surrogate, sped up by L-BFGS.
 
-from collections import deque
-from collections.abc import Callable, Iterable
+A plain step is x <- project(x - scale * gradient), where scale is Barzilai and Borwein's length
+over the diagonal curvature, and the projection is in that metric. A cap enters as one more row,
+its tangent, and Armijo's line search is on the Lagrangian at that row's multiplier.
+"""
+
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,14 +17,48 @@ from qrgame.runtime.deadline import check_deadline
 CAP_SLACK = 5e-5
 """How far from 0 a cap that binds may end."""
 _LEAST_EFFECTIVE = 0.15
+"""A sample is not followed to where less than this share of it counts."""
 _MEMORY = 8
+"""The pairs that L-BFGS keeps."""
+_COUPLING = 4
+"""Coupled coordinates can hide this many times what one scaled step promises."""
+_LEAST_DESCENT = 1e-3
+"""An L-BFGS step is dropped if its slope is less than this share of the plain step's."""
+_ARMIJO = 1e-4
+_ROUNDING = 1e-13
+"""A value may rise by this share of itself and count as level."""
+_TRIALS = 30
+_LEAST_CUT = 0.6
+_MOST_CUT = 0.1
+"""A trial step that fails shrinks to between these shares of itself."""
+_MOST_GROWTH = 30
+_LONGEST = 1e8
+"""Limits on the step length, which is infinite where the function curves down."""
+_CAP_CURVATURE = 100
+"""A cap adds at most this many times the objective's curvature, or its multiplier runs away."""
+_WAY_BACK = 0.9
+"""Over the cap, a step asks for this share of the fall that the feasible set allows."""
+
+
+class Iterate(NamedTuple):
+    """All that the next step depends on, so that the steps can stop and go on."""
+
+    point: Floats
+    steps: int = 0
+    length: float = 1.0
+    multiplier: float = 0.0
+    gained: float = 0.0
+    """By the last step."""
+    last: tuple[Floats, Floats] | None = None
+    """The point before this one, and its reduced gradient."""
+    memory: tuple[tuple[Floats, Floats], ...] = ()
+    """Recent changes in the point and in the reduced gradient."""
 
 
 class Candidate(NamedTuple):
     point: Floats
     local: Local
-    price: float
-    """The cap's multiplier."""
+    multiplier: float
     remaining: float
     """What further steps could gain: a bound with `prove`, and else an estimate."""
     cut_short: bool
@@ -29,95 +67,125 @@ class Candidate(NamedTuple):
 
 def descend(
     surrogate: Surrogate,
-    point: Floats,
+    at: Iterate,
     feasible: FeasibleSet,
-    enough: Callable[[float], float],
+    *,
+    enough: Callable[[Local], float],
     most: int,
     prove: bool,
+    keep: Callable[[Iterate, Local], None],
 ) -> Candidate:
-    """Step until at most enough(gain so far) remains, or for `most` steps."""
-    first = here = surrogate(point)
-    memory: deque[tuple[Floats, Floats]] = deque(maxlen=_MEMORY)
-    length, price, gained, last, thin = 1.0, 0.0, 0.0, None, False
+    """Step until at most `enough` remains, or for `most` steps. `keep` sees each one."""
+    here = surrogate(at.point)
+    thin = False
     while True:
-        scale = length / _metric(here, price).curvature
-        plain, price = _project(point - scale * here.gradient, scale, feasible, point, here)
-        now, slack = here.lagrangian(price), price * abs(here.excess) if price else 0.0
+        point = at.point
+        scale = at.length / _metric(here, at.multiplier).curvature
+        plain, multiplier = project(point - scale * here.gradient, scale, feasible, point, here)
+        gradient = here.lagrangian(multiplier).gradient
         if prove:
-            remaining = feasible.gap(point, now.gradient)
-        else:  # coupled coordinates can hide several times what one scaled step promises
-            remaining = max(4 * float(now.gradient @ (point - plain)) / min(length, 1), gained)
-        settled = max(remaining, slack) <= enough(first.value - here.value)
-        if (done := settled and here.excess <= CAP_SLACK) or thin or not most:
-            return Candidate(point, here, price, remaining, not done)
+            remaining = feasible.gap(point, gradient)
+        else:
+            promised = float(gradient @ (point - plain)) / min(at.length, 1)
+            remaining = max(_COUPLING * promised, at.gained)
+        slack = multiplier * abs(here.excess) if multiplier else 0.0
+        done = max(remaining, slack) <= enough(here) and here.excess <= CAP_SLACK
+        if done or thin or at.steps >= most:
+            return Candidate(point, here, multiplier, remaining, cut_short=not done)
 
         check_deadline()
         # On a face of the feasible set this is the reduced gradient, which L-BFGS can learn.
-        reduced, move = (point - plain) / scale, plain - point
-        if last is not None:
-            memory.append((point - last[0], reduced - last[1]))
-        if memory:
+        reduced = (point - plain) / scale
+        aim = plain
+        memory = at.memory
+        if at.last is not None:
+            memory = (*memory[1 - _MEMORY :], (point - at.last[0], reduced - at.last[1]))
             free = (plain > feasible.lower) & (plain < feasible.upper)
             aim = np.where(free, point - _quasi_newton(reduced, scale, free, memory), plain)
-            aim = _project(aim, scale, feasible, point, here)[0]
-            if now.gradient @ (aim - point) < 1e-3 * now.gradient @ move:
-                move = aim - point
-            else:
-                memory.clear()
+            aim = project(aim, scale, feasible, point, here)[0]
+            if not gradient @ (aim - point) < _LEAST_DESCENT * gradient @ (plain - point):
+                aim = plain
+                memory = ()
 
-        for _ in range(30):
-            there = surrogate(point + move)
-            then, slope = there.lagrangian(price), float(now.gradient @ move)
-            if there.effective < _LEAST_EFFECTIVE:
-                move, thin = move * 0.6, True
-            elif not then.value <= now.value + 1e-4 * slope + 1e-13 * abs(now.value):
-                # The minimum of the parabola through what is known of this line.
-                rise = then.value - now.value - slope
-                move = move * (min(max(-slope / 2 / rise, 0.1), 0.6) if rise > 0 else 0.1)
-            else:
-                break
-        else:
-            return Candidate(point, here, price, remaining, thin)
-        ahead = _metric(there, price)
-        bend = float(move @ (ahead.gradient - _metric(here, price).gradient))
-        fitted = float(move @ (move * ahead.curvature)) / bend if bend > 0 else np.inf
-        length, last = min(fitted, 30 * length, 1e8), (point, reduced)
-        point = np.minimum(np.maximum(point + move, feasible.lower), feasible.upper)
-        here, gained, most = there, now.value - then.value, most - 1
+        end, there, thin = _line_search(surrogate, point, here, aim, multiplier)
+        if there is None:
+            return Candidate(point, here, multiplier, remaining, cut_short=thin)
+        length = _fitted_length(end - point, _metric(here, multiplier), _metric(there, multiplier))
+        at = Iterate(
+            point=end,
+            steps=at.steps + 1,
+            length=min(length, _MOST_GROWTH * at.length, _LONGEST),
+            multiplier=multiplier,
+            gained=here.lagrangian(multiplier).value - there.lagrangian(multiplier).value,
+            last=(point, reduced),
+            memory=memory,
+        )
+        here = there
+        keep(at, here)
 
 
-def _metric(here: Local, price: float) -> Local:
-    """The Lagrangian that scales the steps. Far over the cap, scale and price would run away."""
-    if here.cap is None:
-        return here
-    return here.lagrangian(
-        min(price, 100 * here.curvature.sum() / (here.cap.curvature.sum() + 1e-100))
-    )
-
-
-def _project(
+def project(
     aim: Floats, scale: Floats, feasible: FeasibleSet, point: Floats, here: Local
 ) -> tuple[Floats, float]:
-    """Onto the feasible set and under the cap's tangent at `point`. It gives the cap's price."""
+    """Onto the feasible set and under the cap's tangent at `point`; and the cap's multiplier."""
     if here.cap is None:
         return feasible.project(aim, scale), 0.0
-    slope, fall = here.cap.gradient, here.cap.value
-    if fall > 0:  # the trust region may be too small to get all the way back
-        fall = min(fall, 0.9 * feasible.gap(point, slope))
+    slope = here.cap.gradient
+    fall = here.cap.value
+    if fall > 0:
+        fall = min(fall, _WAY_BACK * feasible.gap(point, slope))
     return feasible.project_under(aim, scale, slope, float(slope @ point) - fall)
 
 
+def _line_search(
+    surrogate: Surrogate, point: Floats, here: Local, aim: Floats, multiplier: float
+) -> tuple[Floats, Local | None, bool]:
+    """A lower point on the way to `aim`, if any; and whether the sample ran thin on the way."""
+    start = here.lagrangian(multiplier)
+    thin = False
+    for _ in range(_TRIALS):
+        there = surrogate(aim)
+        slope = float(start.gradient @ (aim - point))
+        rise = there.lagrangian(multiplier).value - start.value
+        if there.effective < _LEAST_EFFECTIVE:
+            share = _LEAST_CUT
+            thin = True
+        elif rise <= _ARMIJO * slope + _ROUNDING * abs(start.value):
+            return aim, there, thin
+        else:  # the minimum of the parabola through what is known of this line
+            share = slope / (slope - rise) / 2 if rise > slope else _MOST_CUT
+        aim = point + (aim - point) * min(max(share, _MOST_CUT), _LEAST_CUT)
+    return point, None, thin
+
+
+def _fitted_length(move: Floats, before: Local, after: Local) -> float:
+    """The diagonal's curvature along the move, over the curvature that the move met."""
+    met = float(move @ (after.gradient - before.gradient))
+    return float(move @ (move * after.curvature)) / met if met > 0 else np.inf
+
+
+def _metric(here: Local, multiplier: float) -> Local:
+    """The Lagrangian that scales the steps."""
+    if here.cap is None:
+        return here
+    ratio = here.curvature.sum() / (here.cap.curvature.sum() + 1e-100)
+    return here.lagrangian(min(multiplier, _CAP_CURVATURE * ratio))
+
+
 def _quasi_newton(
-    gradient: Floats, scale: Floats, free: Sets, memory: Iterable[tuple[Floats, Floats]]
+    gradient: Floats, scale: Floats, free: Sets, memory: Sequence[tuple[Floats, Floats]]
 ) -> Floats:
-    """The inverse Hessian times the gradient, among the `free` coordinates."""
-    pairs = [(s * free, y * free) for s, y in memory]
-    bent = [(s, y, bend) for s, y in pairs if (bend := s @ y) > 1e-100]
-    step, weights = gradient * free, []
-    for s, y, bend in reversed(bent):
-        weights.append(s @ step / bend)
-        step = step - weights[-1] * y
-    step = step * scale * (bent[-1][2] / (bent[-1][1] ** 2 @ scale) if bent else 1)
-    for (s, y, bend), weight in zip(bent, reversed(weights), strict=True):
-        step = step + (weight - y @ step / bend) * s
+    """The inverse Hessian times the gradient among the `free` coordinates, by two loops."""
+    masked = np.array(memory) * free
+    pairs = [(s, y, sy) for s, y in masked if (sy := s @ y) > 1e-100]
+    step = gradient * free
+    weights = []
+    for s, y, sy in reversed(pairs):
+        weights.append(s @ step / sy)
+        step -= weights[-1] * y
+    step *= scale
+    for _, y, sy in pairs[-1:]:
+        step *= sy / (y**2 @ scale)
+    for (s, y, sy), weight in zip(pairs, reversed(weights), strict=True):
+        step += (weight - y @ step / sy) * s
     return step

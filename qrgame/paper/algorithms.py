@@ -1,37 +1,22 @@
 """Algorithms 1 and 2 of the paper as written, with the projection, and what its theorems say."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel
-from qrgame.leader.measurement import Measurement
-from qrgame.leader.problem import Problem
+from qrgame.leader.solution import Solution, Theorem
+from qrgame.leader.solve import solve
+from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.optimise.descent import Keep, State
 from qrgame.optimise.problem import Request
-from qrgame.optimise.trust_region import State
 from qrgame.runtime.arrays import Floats
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate, Sampler
-
-
-@dataclass(frozen=True)
-class Theorem:
-    """Theorem 3.1 or 3.3 for one run. Its constants are the largest that the run met."""
-
-    name: str
-    sigma_squared: float
-    G: float
-    R: float
-    largest_step: float | None
-    step_condition: bool
-    sign_condition: bool
-    bound: float | None
-    """On the expected loss. It holds only if both conditions do; None without a delta."""
-    measured_loss: float | None
+from qrgame.samplers.exact import ExactSampler
+from qrgame.samplers.xor import XorSampler
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -66,65 +51,105 @@ class PaperSgd:
         """The problem as the paper samples it."""
         if not problem.provable:
             raise InputError("the paper's algorithms are for dm and zero-sum, with no payout cap")
-        changes: dict[str, Callable[[Any], Sampler]] = {
-            "exact": lambda sampler: sampler,
-            "xor": lambda xor: _MeanOfDraws(replace(xor, pool_per_draw=not self.share_pools)),
-        }
-        selector = problem.selector.for_paper().each(lambda s: changes.get(s.name, _MeanOfDraws)(s))
-        return replace(problem, selector=selector, branch=1, polish=False)
 
-    def begin(self, rewards: Floats, gain: float) -> State:
-        return PaperState(request=Request(rewards, self.K), answer=rewards, gain=gain)
+        def plain(sampler: Sampler) -> Sampler:
+            if isinstance(sampler, XorSampler):
+                sampler = replace(sampler, pool_per_draw=not self.share_pools)
+            return sampler if isinstance(sampler, ExactSampler) else _MeanOfDraws(sampler)
 
-    def advance(self, problem: Problem, state: State) -> tuple[Measurement, State]:
+        crowd = problem.crowd.using(problem.crowd.selector.for_paper().each(plain))
+        return replace(problem, crowd=crowd, branch=1, polish=False)
+
+    def begin(self, point: Floats, gain: float = 0.0) -> State:
+        return PaperState(request=Request(point, self.K), answer=point, gain=gain)
+
+    def advance(
+        self, problem: Problem, state: State, keep: Keep | None = None
+    ) -> tuple[SampledObjective, State]:
+        """r <- project(r - eta * gradient), and the running mean of the iterates."""
         assert isinstance(state, PaperState)
-        request, incentives, turn = state.request, problem.incentives, state.request.turn + 1
-        problem.followers(request)  # the first sampler in the ledger is taken to be theirs
-        now = problem.measure(request, problem.target(self.S))
-        problem.forget([])
+        request = state.request
+        now = problem.surrogate(request, None, target_effort=self.S)
         gradient = now.centre.gradient
         rewards = problem.feasible.project(request.point - self.eta * gradient)
-        moments = [each.moments[incentives.columns] for each in now.estimates]
-        rates = np.array([*moments, now.target.moments.mean(axis=0)]).clip(0, 1)
-        theta, rates = abs(problem.game.rewards.theta), rates[:, : len(problem.game.rewarded)]
-        weights = np.abs(incentives.weights).max(axis=0)[:, None]
-        variance = np.square(weights * (theta @ np.sqrt(rates * (1 - rates)).T)).sum(axis=0).max()
-        mean = np.linalg.norm(weights * (theta @ rates.T), axis=0).max()
+        sigma_squared, G = _constants(problem, now)
         # The trapezium rule: half of the last step's gain is by its first slope, half by this one.
         gain = state.gain + state.half_gain - float(np.sum(gradient * state.last_move)) / 2
+        turn = request.turn + 1
         return now, replace(
             state,
             request=Request(rewards, self.K, turn),
             answer=state.answer + (rewards - state.answer) / turn,
             gain=gain,
             status="completed" if turn == self.T else "unfinished",
-            sigma_squared=max(state.sigma_squared, float(variance)),
-            G=max(state.G, float(mean)),
+            sigma_squared=max(state.sigma_squared, sigma_squared),
+            G=max(state.G, G),
             last_move=rewards - request.point,
             half_gain=float(gradient @ (request.point - rewards)) / 2,
         )
 
-    def theorem(
-        self, problem: Problem, state: State, iterates: Floats, optimum: Floats, loss: float | None
-    ) -> Theorem:
+    def theorem(self, problem: Problem, state: State, solution: Solution) -> Theorem | None:
+        """It needs the optimum, for which the default optimiser's answer stands in."""
         assert isinstance(state, PaperState)
-        distances = np.linalg.norm(iterates - optimum, axis=1)
-        variance, G, R = state.sigma_squared, state.G, float(distances.max())
-        zero_sum, delta, eta = problem.kind == "zero-sum", problem.ledger.delta, self.eta
+        if not self.check_theorem:
+            return None
+        crowd = problem.crowd
+        try:
+            best = solve(
+                problem.game, problem.kind, sampler=crowd.selector.fastest(), seed=crowd.seed
+            )
+        except OutOfReach:
+            return None
+        if best.status in ("unfinished", "out of reach"):
+            return None
+        iterates = np.array([*(step.rewards for step in solution.trace), solution.last_rewards])
+        distances = np.linalg.norm((iterates - best.rewards).reshape(len(iterates), -1), axis=1)
+        R = float(distances.max())
+        zero_sum = solution.rates_wanted is None
+        delta = solution.delta
+        largest_step = bound = loss = None
+        if delta is not None and delta < math.sqrt(2):
+            largest_step = (2 - delta**2) / (max(state.sigma_squared, 1e-12) * delta)
+            bound = delta * float(distances[0]) ** 2 / (2 * self.eta * self.T)
+            bound += self._sampling_loss(state, R, delta, zero_sum)
+        if solution.objective is not None and best.objective is not None:
+            loss = solution.objective - best.objective
         theta = problem.game.rewards.theta
         one_sign = bool(np.allclose(abs(theta).sum(axis=1), abs(theta.sum(axis=1))))
-        largest = bound = None
-        if delta is not None and delta < math.sqrt(2):
-            largest = (2 - delta**2) / (max(variance, 1e-12) * delta)
-            bound, bias = delta * float(distances[0]) ** 2 / (2 * eta * self.T), delta**2 - 1
-            if zero_sum:
-                bound += eta / self.K * (variance + 2 * G**2) + 2 * bias * G * (eta * delta * G + R)
-            else:
-                noise = (variance + G**2) / min(self.K, self.S)
-                bound += bias * (math.sqrt(2) * G * R + 2 * eta * (noise + delta * G**2))
-                bound += 2 * eta * (delta**2 + 1) * noise
-        name, small_step = "3.1" if zero_sum else "3.3", largest is not None and eta <= largest
-        return Theorem(name, variance, G, R, largest, small_step, zero_sum or one_sign, bound, loss)
+        return Theorem(
+            name="3.1" if zero_sum else "3.3",
+            sigma_squared=state.sigma_squared,
+            G=state.G,
+            R=R,
+            largest_step=largest_step,
+            step_condition=largest_step is not None and self.eta <= largest_step,
+            sign_condition=zero_sum or one_sign,
+            bound=bound,
+            measured_loss=loss,
+        )
+
+    def _sampling_loss(self, state: PaperState, R: float, delta: float, zero_sum: bool) -> float:
+        """The terms of Theorem 3.1 or 3.3 that more steps do not shrink."""
+        eta = self.eta
+        G = state.G
+        bias = delta**2 - 1
+        if zero_sum:
+            noise = eta / self.K * (state.sigma_squared + 2 * G**2)
+            return noise + 2 * bias * G * (eta * delta * G + R)
+        noise = (state.sigma_squared + G**2) / min(self.K, self.S)
+        biased = math.sqrt(2) * G * R + 2 * eta * (noise + delta * G**2)
+        return bias * biased + 2 * eta * (delta**2 + 1) * noise
+
+
+def _constants(problem: Problem, now: SampledObjective) -> tuple[float, float]:
+    """The theorems' sigma^2 and G here: the largest variance and mean of one draw's gradient."""
+    rates = np.array([*now.response.moments, now.target.moments]).clip(0, 1)
+    rates = rates[:, : len(problem.game.rewarded)]
+    theta = abs(problem.game.rewards.theta)
+    weights = np.abs(problem.crowd.incentives.weights).max(axis=0)[:, None]
+    variances = np.square(weights * (theta @ np.sqrt(rates * (1 - rates)).T)).sum(axis=0)
+    means = np.linalg.norm(weights * (theta @ rates.T), axis=0)
+    return float(variances.max()), float(means.max())
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from qrgame.followers.evaluation import evaluate
 from qrgame.game.game import Game
+from qrgame.leader.function import evaluate
 from qrgame.leader.solution import Solution
-from qrgame.leader.solve import Optimiser, solve
+from qrgame.leader.solve import solve
 from qrgame.optimise.descent import Descent
 from qrgame.paper.algorithms import PaperSgd
 from qrgame.paper.figures import blank_figure, write_figure
@@ -22,7 +22,7 @@ from qrgame.samplers.base import Sampler
 from qrgame.samplers.selection import resolve
 from qrgame.samplers.xor import XorSampler
 
-Entrant = tuple[Sampler, Optimiser]
+Entrant = tuple[Sampler, Descent | PaperSgd]
 _COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"
 """Okabe and Ito's, which colour-blind readers can tell apart."""
 _NO_GAP = 1e-12

@@ -1,8 +1,8 @@
 """The visit rates from which wishes start."""
 
-from qrgame.followers.evaluation import evaluate
 from qrgame.game.game import Game
 from qrgame.game.keys import RewardsLike
+from qrgame.leader.function import evaluate
 from qrgame.runtime.arrays import Floats
 from qrgame.samplers.base import Sampler
 from qrgame.samplers.selection import resolve

@@ -1,6 +1,6 @@
 """One estimate, reweighted to nearby models, so that it serves many gradient steps."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -38,22 +38,19 @@ class Reweighted:
 
     Its gradient at no change is the estimate's own moments, which are often better than the
     sample's; the sample supplies only the curvature. Statistics that it has seen too seldom for
-    that are taken as independent of the rest. `pooled` estimates, of other models on the same
-    graph, add the sets that they saw.
+    that are taken as independent of the rest.
 
     A change to hundreds of sites at once would leave one set with all the weight. With a `stretch`
     of k the sample is taken only 1/k of the way, and log Z's curvature there is carried on.
     With an infinite one, all the sites are taken as independent.
     """
 
-    def __init__(
-        self,
-        estimate: Estimate,
-        columns: Ints,
-        pooled: Sequence[Estimate] = (),
-        stretch: float = 1.0,
-    ) -> None:
-        (sets, logs), graph = _pool([estimate, *pooled]), estimate.model.graph
+    def __init__(self, estimate: Estimate, columns: Ints, stretch: float = 1.0) -> None:
+        assert estimate.sets is not None and estimate.weights is not None
+        graph = estimate.model.graph
+        weighted = estimate.weights > 0
+        sets = estimate.sets if weighted.all() else estimate.sets[weighted]
+        logs = np.log(estimate.weights[weighted])
         rates, paired = estimate.moments[columns].clip(0, 1), columns >= graph.size
         joint, apart = np.ones(len(columns), dtype=bool), np.zeros(len(columns))
         if not estimate.peaked:
@@ -157,25 +154,6 @@ def _normalised(logs: Floats) -> tuple[Floats, Floats]:
     weights = np.exp(np.maximum(logs - top, -600))  # denormal numbers are slow
     total = weights.sum(axis=-1, keepdims=True)
     return (top + np.log(total))[..., 0], weights / total
-
-
-def _pool(estimates: list[Estimate]) -> tuple[Sets, Floats]:
-    """All the sets, with log weights under the first model, by Veach's balance heuristic."""
-    first, groups, logs = estimates[0], [], []
-    known = [each for each in estimates if each.log_partition is not None and each.resolution]
-    estimates = known if len(known) > 1 and known[0] is first else [first]
-    for each in estimates:
-        assert each.sets is not None and each.weights is not None
-        kept = each.weights > 0
-        groups.append(each.sets if kept.all() else each.sets[kept])
-        logs.append(np.log(each.weights[kept]))
-    if len(estimates) == 1:
-        return groups[0], logs[0]
-    sets = np.concatenate(groups)
-    chances = np.array([e.model.utility(sets) - np.array(e.log_partition) for e in estimates])
-    draws = -np.log([each.resolution for each in estimates])
-    mixture = np.logaddexp.reduce(chances + draws[:, None])
-    return sets, np.concatenate([*map(np.add, logs, draws)]) + chances[0] - mixture
 
 
 def statistics(graph: Graph, sets: Sets, columns: Ints) -> sparse.csr_array:

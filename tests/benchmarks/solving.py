@@ -15,8 +15,8 @@ import numpy as np
 from scipy.optimize import minimize
 
 import qrgame
-from qrgame.leader.measurement import Measurement
-from qrgame.leader.problem import Problem
+from qrgame.followers.crowd import Crowd
+from qrgame.leader.surrogate import Problem, SampledObjective
 from qrgame.optimise.problem import Request
 from tests.benchmarks.timing import report
 
@@ -42,9 +42,9 @@ class Case:
         self.follower, self.rewards = self.game.followers[0], self.game.rewards
         self.weight = self.follower.reward_weight[0]
         best = qrgame.solve(self.game, kind, sampler="fastest", seed=1)
-        problem = Problem(self.game, kind, qrgame.resolve("fastest"), seed=2)
+        problem = Problem(Crowd(self.game, None, "fastest", seed=2), kind)
         at = problem.measure(Request(best.rewards.ravel(), 1 << 16))
-        self.score = replace(at, far=False)  # exact, or one frozen sample at the optimum
+        self.score = replace(at, stretched=False)  # exact, or one frozen sample at the optimum
         self.bar = at.centre.value + 0.005 * (best.initial_objective - best.objective)
 
     def good(self, rewards):
@@ -165,19 +165,19 @@ def sgd(case, chains, step, limit):
 
 def by_qrgame(case):
     """Seconds to the first good point that a step tries, as for the peers; and to the end."""
-    tried, respond = [], Measurement.respond
+    tried, respond = [], SampledObjective.__call__
 
     def recorded(measurement, rewards):
         tried.append((time.perf_counter() - started, rewards))
         return respond(measurement, rewards)
 
-    def round_begins(problem, request, pooled):
+    def round_begins(problem, request, accepted):
         tried.append((time.perf_counter() - started, request.point))
-        return surrogate(problem, request, pooled)
+        return surrogate(problem, request, accepted)
 
     surrogate, game = Problem.surrogate, case.game.replace()  # a copy, so that no plan is reused
     with (
-        patch.object(Measurement, "respond", recorded),
+        patch.object(SampledObjective, "__call__", recorded),
         patch.object(Problem, "surrogate", round_begins),
     ):
         started = time.perf_counter()

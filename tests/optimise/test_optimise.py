@@ -23,7 +23,7 @@ class Plain:
     def units(self):
         return np.ones(len(self.feasible.lower))
 
-    def surrogate(self, request, pooled):
+    def surrogate(self, request, accepted):
         error = self.spread / np.sqrt(request.effort)
         tilt = np.random.default_rng([request.turn, request.check]).normal(
             0, error, len(self.units)
