@@ -104,9 +104,10 @@ class Grouping:
         `are_days` says that their column holds the days of visits, as one called date does.
         """
         days = set(filter(None, map(day_of, labels)))
-        if names := sorted(label for label in labels if not day_of(label)):
-            if days and are_days:
-                raise InputError(f"some visits have dates, but the period {names[0]!r} is none")
+        names = sorted(label for label in labels if not day_of(label))
+        if days and names and are_days:
+            raise InputError(f"some visits have dates, but the period {names[0]!r} is none")
+        if names or not days:
             return None
         if self.asked:
             first = self._week_start or min(self.starts, default=A_MONDAY)
@@ -119,12 +120,17 @@ class Grouping:
         by_month = not any(map(day_of, self.posted))
         if stamped or by_month or min(_gaps(days), default=WEEK) < WEEK:
             return self.of_rewards()
-        # Dates a week or more apart may name periods. The rewards then share them.
+        if _on_one_weekday(days | self.starts):
+            return None
+        return self.of_rewards() if are_days else self._unless_shared(days)
+
+    def _unless_shared(self, days: set[date]) -> Calendar | None:
+        """Dates a week or more apart name periods if the rewards share them."""
         unshared = {day for day in self.starts - days if (day - max(days)).days < WEEK}
-        if not unshared or _on_one_weekday(days | self.starts):
+        if not unshared:
             return None
         calendar = self.of_rewards()
-        if not are_days and any(calendar.start(day) != day for day in days):
+        if any(calendar.start(day) != day for day in days):
             raise self._fault(
                 min(unshared),
                 "and no visits have that period. If their periods are the days of the visits, "

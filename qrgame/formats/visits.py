@@ -29,6 +29,8 @@ AROUND_A_TITLE = re.compile(r"^(is|was|n|num|number of) | ?(\?|\(.*)")
 """What makes "Visited? (Y/N)" of visited, and "n visits" of visits."""
 WEEKDAY = re.compile("(mon|tues?|wed(nes)?|thu(rs)?|fri|sat(ur)?|sun)(day)?", re.IGNORECASE)
 MIXED_CASE_CODE = re.compile(r"(?=.*\d)(?=.*[a-z])(?=.+[A-Z])\w+")
+NAMES_PERIODS = re.compile("period|week|month|round")
+"""Under any other title, dates are the days of visits."""
 PART_OF = {"day": ("month", "year"), "week": ("year",), "month": ("year",)}
 LEAST_FULL_TABLE = 10
 """In fewer rows, every visitor may well have been to every site."""
@@ -102,7 +104,7 @@ def add_plain_visits(
     visits.visitors += table.columns["visitor"]
     visits.periods += table.columns["period"]
     visits.sites += sites
-    visits.are_days |= not re.search("period|week|month", plain_name(table.titles["period"]))
+    visits.are_days |= not NAMES_PERIODS.search(plain_name(table.titles["period"]))
 
 
 def _with_periods(table: Table, wants_dates: bool) -> Table:

@@ -159,6 +159,8 @@ def test_a_site_list_adds_and_flags_unvisited_sites(read):
 def test_filters_on_a_plain_table(read):
     assert read(top=1, rewards=REWARDS).sites == ("Mill Pond",)
     assert read(since="11 March 2024").period_names == ("2024-03-11", "2024-03-18")
+    with pytest.raises(InputError, match="no visit to any site is left"):
+        read(since="2030-01-01", rewards=REWARDS)
 
 
 def test_held_out_visits_line_up():
