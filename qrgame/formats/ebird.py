@@ -80,14 +80,16 @@ def _add_rows(
     clean = cache(tidy)
     left_out: Counter[str] = Counter()
     species: set[str] = set()
-    found: dict[tuple[str, str, date], None] = {}  # there is a row for each species
+    found: dict[tuple[str, str, date], None] = {}
+    previous = None
     for number, day, cells in _rows(path, header, lines, left_out):
         observers, site, _, kind, county, label, latitude, longitude, bird = cells
         species.add(bird)
         inside = filters.since <= day <= filters.until
         if reason := why_not(site, kind, county) if inside else "on other dates":
             left_out[reason] += 1
-        elif (observers, site, day) not in found:
+        elif previous != (observers, site, day):  # there is a row for each species
+            previous = observers, site, day
             found[intern(observers), intern(site), day] = None
             where = f"{path}, line {number}:"
             if not clean(site) or not observers.strip():
@@ -98,11 +100,12 @@ def _add_rows(
                     "latitude": _degrees(latitude, 90, f"{where} LATITUDE"),
                     "longitude": _degrees(longitude, 180, f"{where} LONGITUDE"),
                 }
+    spelling = cache(str)
     for observers, site, day in found:
         # Shared checklists have a row for each observer, unless a tool has joined them.
         for observer in observers.split(","):
             visits.visitors.append(clean(observer))
-            visits.periods.append(intern(str(day)))
+            visits.periods.append(spelling(day))
             visits.sites.append(clean(site))
     visits.are_days = True
     visits.notes += [f"eBird rows left out: {n:,} {reason}." for reason, n in left_out.items()]
