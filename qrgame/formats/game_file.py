@@ -11,6 +11,8 @@ from qrgame.game.schema import check_spec
 from qrgame.runtime.errors import InputError
 from qrgame.runtime.files import write_output
 
+EXAMPLES = ("county", "patrol", "security")
+
 
 def read_json(path: str | Path) -> Any:
     def no_repeats(entries: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -59,7 +61,7 @@ def example_game(name: str) -> Game:
 
     "county" is for `dm`, "patrol" for `zero-sum` and "security" for `payoff`.
     """
-    if name not in (names := ("county", "patrol", "security")):
-        raise InputError(f"no example game is called {name!r}; use one of {some(names)}")
+    if name not in EXAMPLES:
+        raise InputError(f"no example game is called {name!r}; use one of {some(EXAMPLES)}")
     with resources.as_file(resources.files("qrgame.data") / f"{name}.json") as path:
         return load_game(path)

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +17,9 @@ from qrgame.game.schema import SiteDetails
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
 from qrgame.runtime.files import check_output, write_whole
+
+JSON_OPENING = re.compile(r"\ufeff?\s*([\[{]|[-.\d]+\s*$)")
+"""A list, an object or one number."""
 
 
 def reward_names(game: Game) -> Names:
@@ -65,49 +68,58 @@ def write_sheet(
 
     `earned` is how often the crowd is expected to earn each, with the ends of a range or None.
     """
-    check_replaceable(path, sheet_periods(periods))
+    periods = sheet_periods(periods)
+    check_replaceable(path, periods)
     details = game.details if game.rewards.on == "sites" else SiteDetails()
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    for k, period in enumerate(sheet_periods(periods)):
+    for k, period in enumerate(periods):
         columns = {
             "period": [as_text(period)] * len(rewards[k]),
             "site": [as_text(name) for name in game.rewards.names],
-            "reward": [f"{value + 0.0:.10g}" for value in rewards[k]],
+            "reward": _figures(rewards[k]),
         }
         if details.label:
             columns["name"] = [as_text(label) for label in details.label]
         if details.standing:  # `learn` adds it to the reward, as the visitors did
-            columns["on_top_of"] = [f"{value + 0.0:.10g}" for value in details.standing]
+            columns["on_top_of"] = _figures(details.standing)
         if earned is not None:
-            visits = np.array(earned[k], dtype=float).T
-            paid = visits * rewards[k]
-            figures = {
-                "expected_rate": visits[0] / game.crowd,
-                "expected_payout": paid[0] / game.crowd,
-                **dict(zip(("visits", "visits_low", "visits_high"), visits, strict=True)),
-                "payout": paid[0],
-                "payout_low": paid[1:].min(axis=0),
-                "payout_high": paid[1:].max(axis=0),
-            }
-            for key, values in figures.items():
-                if not np.isnan(values).any():
-                    columns[key] = [f"{float(f'{value:.4g}') + 0.0:.10g}" for value in values]
+            columns |= _forecast_columns(np.array(earned[k], dtype=float), rewards[k], game.crowd)
         if k == 0:
             writer.writerow(columns)
         writer.writerows(zip(*columns.values(), strict=True))
     # Excel takes a file with no byte-order mark for a local code page.
-    write_whole(path, text.getvalue().encode("ascii" if text.getvalue().isascii() else "utf-8-sig"))
+    content = text.getvalue()
+    write_whole(path, content.encode("ascii" if content.isascii() else "utf-8-sig"))
+
+
+def _forecast_columns(earned: Floats, rewards: Floats, crowd: float) -> dict[str, list[str]]:
+    """To four digits. A forecast with no range has no columns for one."""
+    visits, low, high = earned.T
+    columns = {
+        "expected_rate": visits / crowd,
+        "expected_payout": visits * rewards / crowd,
+        "visits": visits,
+        "visits_low": low,
+        "visits_high": high,
+        "payout": visits * rewards,
+        "payout_low": np.minimum(low * rewards, high * rewards),
+        "payout_high": np.maximum(low * rewards, high * rewards),
+    }
+    known = {title: values for title, values in columns.items() if not np.isnan(values).any()}
+    return {title: _figures(float(f"{x:.4g}") for x in values) for title, values in known.items()}
+
+
+def _figures(values: Iterable[float]) -> list[str]:
+    return [f"{value:z.10g}" for value in values]
 
 
 def is_table(path: str | Path) -> bool:
     """Whether rewards are in a table and not in JSON. A pipe, read only once, is JSON."""
-    if not Path(path).is_file():
+    if not Path(path).is_file() or Path(path).suffix.lower() == ".json":
         return False
     with opened(path) as file:
-        return Path(path).suffix.lower() != ".json" and not re.match(
-            r"\ufeff?\s*([\[{]|[-.\d]+\s*$)", file.read(99)
-        )
+        return not JSON_OPENING.match(file.read(io.DEFAULT_BUFFER_SIZE))
 
 
 def read_sheet(
@@ -145,6 +157,7 @@ def _in_periods(
     dated = all(map(iso_date, held | named))
     if not named and (latest or len(held) == 1):
         named = {max(held) if dated else standard[labels[-1]]}
-    if held.isdisjoint(named) and not (or_later and dated and named and min(named) > max(held)):
+    all_later = dated and named and min(named) > max(held)
+    if held.isdisjoint(named) and not (or_later and all_later):
         raise InputError(f"period: name one of those in {table.path}: {some(list(standard))}")
     return table.only(np.flatnonzero([standard[label] in named for label in labels]))
