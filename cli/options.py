@@ -15,7 +15,9 @@ from qrgame.runtime.errors import InputError, NoRewardWeight, NoTarget, Unbounde
 
 Options = Callable[[Callable[..., Any]], Callable[..., Any]]
 """A decorator that adds options to a command."""
-SAMPLERS = ("auto", "fastest", "xor", "exact", "perfect", "tempered", "paws", "gibbs", "bp", "cbp")
+_GUARANTEED = ("xor", "exact", "perfect", "envelope")
+_HEURISTIC = ("tempered", "paws", "gibbs", "bp", "cbp")
+SAMPLERS = ("auto", "fastest", *_GUARANTEED, *_HEURISTIC)
 KIND = click.Choice(["dm", "zero-sum", "payoff"], case_sensitive=False)
 INPUT = click.Path(exists=True, dir_okay=False, path_type=Path)
 OUTPUT = click.Path(dir_okay=False, path_type=Path)
@@ -207,7 +209,7 @@ def with_sampler(default: str = "auto") -> Options:
             metavar="NAME",
             default=default,
             help="auto is xor wherever the MILP oracle is quick; fastest is the cheapest with a "
-            f"guarantee. {', '.join(SAMPLERS[2:5])} have one; {', '.join(SAMPLERS[5:])} have none.",
+            f"guarantee. {', '.join(_GUARANTEED)} have one; {', '.join(_HEURISTIC)} have none.",
         ),
     )
     sampler = bundle("sampler", running, _oracle_options, make=_sampler)

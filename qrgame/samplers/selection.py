@@ -16,6 +16,7 @@ from qrgame.runtime.threads import one_blas_thread
 from qrgame.samplers.base import Draws, Estimate, Sampler
 from qrgame.samplers.baselines.paws import PawsSampler
 from qrgame.samplers.baselines.propagation import BpSampler, CbpSampler
+from qrgame.samplers.envelope.sampler import EnvelopeSampler
 from qrgame.samplers.exact import ExactSampler
 from qrgame.samplers.mcmc.allowed import moves_cross
 from qrgame.samplers.mcmc.gibbs import GibbsSampler
@@ -29,6 +30,7 @@ SAMPLERS: dict[str, Callable[[XorSampler], Sampler]] = {
     "xor": lambda xor: xor if xor.every_cell else replace(xor, every_cell=True),
     "exact": lambda xor: ExactSampler(),
     "perfect": lambda xor: PerfectSampler(),
+    "envelope": lambda xor: EnvelopeSampler(executor=xor.executor),
     "tempered": lambda xor: TemperedSampler(),
     "paws": lambda xor: PawsSampler(solver=xor.solver),
     "gibbs": lambda xor: GibbsSampler(),
@@ -56,11 +58,12 @@ _CHEAPEST = (
     # An exact estimate serves one step, where a sample serves many.
     Candidate("exact", quick=0.01, weight=3),
     Candidate("perfect", quick=0.3),
+    Candidate("envelope", quick=0.3),
 )
 _XOR_LAST = Candidate("xor", quick=0.0, weight=6)
 """Pyomo is slow to load, and its draws alone are biased."""
 POLICIES = {"auto": (_XOR_FIRST, *_CHEAPEST), "fastest": (*_CHEAPEST, _XOR_LAST)}
-_SCORERS = Candidate("exact", quick=0.3), Candidate("perfect", quick=0.0)
+_SCORERS = tuple(Candidate(name, quick=0.3) for name in ("exact", "perfect", "envelope"))
 _NAMED = "named"
 
 

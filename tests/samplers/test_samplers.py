@@ -15,7 +15,7 @@ from qrgame import ChoiceModel, Constraints, NoAllowedSet, OutOfReach, resolve
 from tests.support.frequencies import FALSE_ALARM, assert_moments, frequency_p_value
 from tests.support.truth import BruteForce, random_model
 
-GUARANTEED = ["auto", "fastest", "xor", "exact", "perfect"]
+GUARANTEED = ["auto", "fastest", "xor", "exact", "perfect", "envelope"]
 HEURISTIC = ["paws", "gibbs", "bp", "cbp"]
 
 
@@ -72,7 +72,7 @@ def test_utilities_of_a_thousand_stay_finite(sampler):
     assert estimate.log_partition in (None, pytest.approx(3000 + math.log(2), abs=0.05))
 
 
-@pytest.mark.parametrize("name", ["exact", "perfect", "gibbs", "bp", "cbp"])
+@pytest.mark.parametrize("name", ["exact", "perfect", "envelope", "gibbs", "bp", "cbp"])
 def test_samplers_that_cannot_see_custom_constraints_stand_aside(name):
     hidden = replace(Constraints.none(2), custom=lambda block: None)
     with pytest.raises(OutOfReach):
@@ -102,7 +102,7 @@ def test_exactly_one_allowed_set(guaranteed):
     assert abs(estimate.log_partition - 3.5) <= 5 * estimate.log_partition_error + 1e-9
 
 
-@pytest.mark.parametrize("name", ["xor", "exact"])
+@pytest.mark.parametrize("name", ["xor", "exact", "envelope"])
 def test_eighteen_equally_good_sets_are_drawn_evenly(name):
     model = ChoiceModel.from_terms(np.full(18, 7.0), constraints=exactly(1, 18))
     sets = resolve(name).draw(model, 3600, rng()).sets
@@ -131,7 +131,7 @@ def test_paws_is_within_its_rounding_of_the_truth():
     [
         ("county", 30, "xor", "exact"),
         ("trips", 40, "xor", "exact"),
-        ("benchmark", 48, "xor", "xor"),
+        ("benchmark", 48, "xor", "envelope"),
         ("avicaching", 116, "perfect", "perfect"),
     ],
 )
@@ -143,7 +143,7 @@ def test_the_choice_of_sampler(family, sites, auto, fastest):
 
 def test_where_nothing_reaches_the_error_names_a_heuristic():
     with pytest.raises(OutOfReach, match=r"(?s)xor: .*exact: .*perfect: .*--sampler tempered"):
-        resolve("auto").draw(random_model(0, 116, density=1.0, strength=0.5), 1, rng())
+        resolve("auto").draw(random_model(0, 300, density=1.0), 1, rng())
 
 
 def test_the_clock_changes_neither_the_sampler_nor_its_answer(monkeypatch):

@@ -23,11 +23,9 @@ from scipy.linalg.blas import dsyrk
 from scipy.linalg.lapack import dlauum, dposv, dpotrf, dtrtri, dtrtrs
 
 from qrgame.game.choice import ChoiceModel
-from qrgame.runtime.arrays import Floats, Ints
+from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
 
-_TOLERANCE = 0.5
-"""A step that promises half this many nats is the last: it leaves about a tenth as much."""
 _MOST_STEPS = 100
 _STEP_LENGTHS = 0.5 ** np.arange(12)
 _FIRST_BARRIER = 1 / 20
@@ -36,7 +34,7 @@ _BARRIER_SHRINKS = 1 / 8
 _LEAST_BARRIER = 0.25
 """Half the barrier that psi itself provides. Less is not worth a stage."""
 _GROWTH = 1.4
-_NUDGE = 1e-6
+_NUDGE = 1 / 64
 _RIDGE = 1e-3
 """Keeps steps finite along a diagonal entry on which the bound hardly depends."""
 _CEILING_MARGIN = 1e-11
@@ -57,6 +55,11 @@ class Spins(NamedTuple):
         fields = model.linear / 2 + couplings.sum(axis=1)
         return cls(couplings, fields, model.offset + model.linear.sum() / 2 + couplings.sum() / 2)
 
+    def plus(self, form: Floats) -> "Spins":
+        """With z' form z / 2 added, where z is the spins and a final 1."""
+        couplings = self.couplings + form[:-1, :-1]
+        return Spins(couplings, self.fields + form[-1, :-1], self.constant + form[-1, -1] / 2)
+
     def given(self, fixed: Floats, free: Ints) -> "Spins":
         """The model of the `free` sites, in that order. `fixed` has the other spins, and zeros."""
         pull = self.couplings @ fixed
@@ -65,6 +68,10 @@ class Spins(NamedTuple):
             fields=(self.fields + pull)[free],
             constant=self.constant + (self.fields + pull / 2) @ fixed,
         )
+
+
+def spins_and_one(sets: Sets) -> Floats:
+    return np.column_stack([2.0 * sets - 1, np.ones(len(sets))])
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,22 +104,27 @@ class Envelope:
         return cls(spins, diagonal, factor, solved, precisions, *_ceilings(precisions))
 
     @cached_property
+    def peak(self) -> float:
+        return float(self.spins.constant + (self.diagonal.sum() + np.square(self.solved).sum()) / 2)
+
+    @cached_property
     def log_bound(self) -> float:
-        peak = self.spins.constant + (self.diagonal.sum() + np.square(self.solved).sum()) / 2
-        return float(peak + self.ceilings.sum())
+        return self.peak + float(self.ceilings.sum())
 
     @cached_property
     def centre(self) -> Floats:
         """The real vector at which every square vanishes: a guess at the mean spins."""
         return np.asarray(dtrtrs(self.factor, self.solved, lower=True, trans=True)[0])
 
-    @cached_property
-    def means(self) -> tuple[Floats, Floats]:
-        """Each m_k, as `starts[k] + slopes[k] @ s`. Only the spins after k have slopes."""
-        pivots = self.factor.diagonal()
-        slopes = self.factor.T / -pivots[:, None]
-        np.fill_diagonal(slopes, 0)
-        return self.solved / pivots, slopes
+    def pseudo_moments(self) -> Floats:
+        """What stands for E[zz'], with z the spins and a final 1: twice the bound's slope in u."""
+        pulls = np.maximum(self.precisions, 1) * self.variances
+        spread = dtrtri(self.factor, lower=True)[0] * np.sqrt(pulls)[:, None]
+        mean = np.append(self.centre, 1)
+        moments = np.outer(mean, mean)
+        moments[:-1, :-1] += spread.T @ spread
+        sizes = np.sqrt(moments.diagonal()).clip(min=0.5)  # a perfect fit would make them 1
+        return np.asarray(moments / np.outer(sizes, sizes))
 
     def loss(self, barrier: float) -> float:
         """What the fit minimises: the bound, less `barrier` times log det.
@@ -142,21 +154,25 @@ def _ceilings(precisions: Floats) -> tuple[Floats, Floats]:
 
 def first_diagonal(spins: Spins) -> Floats:
     """A rough diagonal from which to start: a multiple of the size of each site's field."""
-    apart = spins.couplings - np.diag(spins.couplings.diagonal())
-    diagonal = 1 + np.linalg.norm(np.column_stack([apart, spins.fields]), axis=1)
+    diagonal = 1 + np.linalg.norm(np.column_stack([spins.couplings, spins.fields]), axis=1)
     while Envelope.at(spins, diagonal) is None:
         diagonal *= _GROWTH
     return np.asarray(_GROWTH * diagonal)
 
 
-def fit(spins: Spins, diagonal: Floats, enough: float = -math.inf) -> tuple[Envelope, int]:
-    """The envelope tightened from this diagonal, and how many Newton steps that took.
+def fit(
+    spins: Spins, diagonal: Floats, tolerance: float = 0.2, enough: float = -math.inf
+) -> tuple[Envelope, float]:
+    """The envelope tightened from this diagonal, and that work in seconds, by operation counts.
 
-    It stops early once the bound is below `enough`. With strong couplings, Newton's method would
-    jam where the matrix turns singular, so a barrier on log det is let down in stages.
+    It stops after a step that promised under tolerance / 2, or once the bound is below `enough`.
+    With strong couplings Newton's method would jam where the matrix turns singular, so a barrier
+    on log det is let down in stages.
     """
-    while (envelope := Envelope.at(spins, diagonal)) is None:  # by rounding, in a new order
-        diagonal = diagonal + (np.abs(diagonal) + 1) * _NUDGE
+    nudge = _NUDGE * (np.abs(diagonal) + 1)
+    while (envelope := Envelope.at(spins, diagonal)) is None:  # it was fitted to other couplings
+        diagonal = diagonal + nudge
+        nudge *= 2
     barrier = _FIRST_BARRIER * float(np.sort(diagonal)[len(diagonal) // 2])
     steps = 0
     while envelope.log_bound > enough and steps < _MOST_STEPS:
@@ -164,11 +180,12 @@ def fit(spins: Spins, diagonal: Floats, enough: float = -math.inf) -> tuple[Enve
         barrier *= barrier > _LEAST_BARRIER
         envelope, gain = _improve(envelope, barrier)
         steps += 1
-        if gain < _TOLERANCE * (1 + 2 * barrier):
+        if gain < tolerance * (1 + 2 * barrier):
             if not barrier:
                 break
             barrier *= _BARRIER_SHRINKS
-    return envelope, steps
+    size = len(diagonal)
+    return envelope, (steps + 1) * (8e-5 + 8e-9 * size**2 + 6e-11 * size**3)
 
 
 def _improve(envelope: Envelope, barrier: float) -> tuple[Envelope, float]:

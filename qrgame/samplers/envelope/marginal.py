@@ -15,7 +15,7 @@ from scipy.linalg import solve_triangular
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
-from qrgame.samplers.envelope.bound import Envelope, Spins, first_diagonal, fit
+from qrgame.samplers.envelope.bound import Envelope, Spins, first_diagonal, fit, spins_and_one
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +37,7 @@ class Marginal:
         if self.envelope is None:
             return sets, np.zeros(len(cores))
         factor, precisions = self.envelope.factor, self.envelope.precisions
-        solved = self.solved @ _spins_and_one(cores).T
+        solved = self.solved @ spins_and_one(cores).T
         spins = np.empty_like(solved)
         logs = np.full(len(cores), -self.envelope.ceilings.sum())
         for k in reversed(range(len(self.rest))):
@@ -65,7 +65,7 @@ def sum_out(model: ChoiceModel, core: Ints, typical: Sets) -> Marginal:
     if not len(rest):
         return Marginal(_as_model(form), core, rest, None, np.zeros((0, len(form))))
     links = np.column_stack([whole.couplings[:, core], whole.fields])
-    spread = np.linalg.qr(_spins_and_one(typical) / np.sqrt(len(typical)), mode="r").T
+    spread = np.linalg.qr(spins_and_one(typical) / np.sqrt(len(typical)), mode="r").T
 
     def spins_of(sites: Ints) -> Spins:
         return Spins(whole.couplings[np.ix_(sites, sites)], links[sites] @ spread, 0.0)
@@ -80,10 +80,6 @@ def sum_out(model: ChoiceModel, core: Ints, typical: Sets) -> Marginal:
     form += solved.T @ solved
     form[-1, -1] += diagonal.sum() + 2 * envelope.ceilings.sum()
     return Marginal(_as_model(form), core, rest, envelope, solved)
-
-
-def _spins_and_one(sets: Sets) -> Floats:
-    return np.column_stack([2.0 * sets - 1, np.ones(len(sets))])
 
 
 def _as_model(form: Floats) -> ChoiceModel:

@@ -18,6 +18,8 @@ from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
 from qrgame.samplers.exact.method import logistic
 
+STEP_SECONDS = 1.2e-8
+"""To expand a node, or to move a walker down one level."""
 _WALKERS_AT_ONCE = 4096
 """Enough to pay for the tables, and few enough to stay in the processor's cache."""
 _LIGHT_PER_WIDTH = 24
@@ -50,7 +52,7 @@ class Nodes(NamedTuple):
         return cls(np.zeros((-(-size // 64), 1), np.uint64), np.array([log_bound]))
 
     def take(self, which: Ints) -> "Nodes":
-        return Nodes(self.codes.take(which, axis=1), self.logs[which])
+        return Nodes(np.array([word[which] for word in self.codes]), self.logs[which])
 
     def sets(self, size: int) -> Sets:
         as_bytes = np.ascontiguousarray(self.codes.T, dtype="<u8").view(np.uint8)
@@ -94,20 +96,43 @@ def grow(
     )
 
 
-def walk(tree: Tree, codes: Words, depths: Ints, rng: Generator) -> tuple[Sets, int]:
-    """The leaves reached by a walker from each of these nodes, and the steps that they all took.
+def beam(tree: Tree, nodes: Nodes, width: int, rng: Generator | None = None) -> Nodes:
+    """The leaves of a search that keeps to the `width` best nodes of each level.
 
+    With `rng`, they are kept by priority sampling (Duffield, Lund and Thorup), and the leaves'
+    weights add up to an unbiased estimate of Z.
+    """
+    depth = 0
+    while True:
+        check_deadline()
+        depth, nodes, *_ = grow(tree, nodes, depth, -np.inf, 2 * width)
+        if depth == len(tree.starts):
+            return nodes
+        priorities = nodes.logs + (rng.standard_exponential(len(nodes.logs)) if rng else 0)
+        ranked = np.argpartition(priorities, -width - 1)
+        nodes = nodes.take(ranked[-width:])
+        if rng:
+            np.maximum(nodes.logs, priorities[ranked[-width - 1]], out=nodes.logs)
+
+
+def walk(tree: Tree, growth: Growth, log_unit: float, rng: Generator) -> tuple[Sets, int]:
+    """The leaves that walkers reach from the light nodes, and the steps that they all took.
+
+    From each node start a Poisson number, one on average for each exp(log_unit) of its bound.
     A walker moves to a child with the ratio of the two bounds as its chance, or else dies. That is,
     it lives while the slack of its steps adds up to less than an exponential variable.
     """
+    running = np.exp(growth.light.logs - log_unit).cumsum()
+    total = running[-1] if len(running) else 0.0
+    starts = np.searchsorted(running, np.sort(rng.random(rng.poisson(total))) * total)
     size, steps = len(tree.starts), 0
     found = [np.zeros((0, size), dtype=bool)]
     scratch = np.empty((3, _WALKERS_AT_ONCE)), np.empty(_WALKERS_AT_ONCE, np.uint64)
-    for first in range(0, len(depths), _WALKERS_AT_ONCE):
+    for first in range(0, len(starts), _WALKERS_AT_ONCE):
         check_deadline()
-        batch = slice(first, first + _WALKERS_AT_ONCE)
-        walkers = Nodes(codes[:, batch].copy(), rng.standard_exponential(len(depths[batch])))
-        ends = np.searchsorted(depths[batch], np.arange(size + 1), side="right")
+        batch = starts[first : first + _WALKERS_AT_ONCE]
+        walkers = growth.light.take(batch)._replace(logs=rng.standard_exponential(len(batch)))
+        ends = np.searchsorted(batch, growth.light_ends)
         count, taken = _walk(tree, *walkers, ends, rng, *scratch)
         found.append(walkers.take(np.arange(count)).sets(size))
         steps += taken

@@ -1,0 +1,194 @@
+"""A pool: every set above a threshold tau, and a Poisson process of the rest.
+
+Nodes whose bound B is above exp(tau) are expanded. From each other node Poisson(B / exp(tau))
+walkers start, and so each set with u <= tau turns up an independent Poisson(exp(u - tau)) number
+of times. That holds for any tau and any splitting into cells, provided that neither looks at those
+counts. Splitting uses no random number, and tau is steered by *scouts*: a share of the walkers that
+is set apart, and so independent of the rest.
+"""
+
+import math
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from qrgame.runtime.arrays import Floats, Sets
+from qrgame.runtime.deadline import check_deadline
+from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.workers import run_all
+from qrgame.samplers.envelope.cells import Cell, Fitted
+from qrgame.samplers.envelope.relaxation import Relaxation
+from qrgame.samplers.envelope.tree import STEP_SECONDS, Growth, Nodes, grow, walk
+
+_MOST_SECONDS = 600.0
+"""For one pool, by operation counts."""
+NEGLIGIBLE = 50.0
+"""A node this far below tau starts no walker. The chance is less than a random float can show."""
+_SCOUTS = 1 / 16
+"""For each walker that counts."""
+_OVERSHOOT = 1.5
+"""tau rises once a pool is worth this many times the draws that are wanted."""
+_JOBS = 32
+_JOB_SECONDS = 0.25
+"""Cells are dealt to so many jobs, and again after so much work, whatever workers there are."""
+_PROBES = 512
+_MOST_TILT = 16.0
+"""In nats. A probe that favours its heaviest nodes more, or much less, sees too small a tree."""
+_WALKER_LIFE = 10
+"""Steps, of one that dies."""
+_SPLITS_AFTER = 30
+"""A tree is worth splitting once it costs this many fits."""
+_SPLITTING_POWER = 0.67
+"""Fitted to dense random couplings at 110 to 200 sites."""
+_PILOT_FITS = 10
+
+
+class Pool(NamedTuple):
+    threshold: float
+    listed: Sets
+    """Every allowed set above the threshold, once."""
+    utilities: Floats
+    """Of the listed sets."""
+    drawn: Sets
+    """Each other allowed set, a Poisson(exp(u - threshold)) number of times."""
+    scouts: int
+
+    @classmethod
+    def empty(cls, threshold: float, size: int) -> "Pool":
+        no_sets = np.zeros((0, size), dtype=bool)
+        return cls(threshold, no_sets, np.zeros(0), no_sets, 0)
+
+    @property
+    def log_worth(self) -> float:
+        """An estimate of log Z - threshold that is independent of `drawn`."""
+        light = math.log(self.scouts / _SCOUTS) if self.scouts else -math.inf
+        return float(np.logaddexp.reduce(self.utilities - self.threshold, initial=light))
+
+    def raised(self, threshold: float, rng: Generator) -> "Pool":
+        """The pool that a threshold as high or higher would have given, by thinning."""
+        share = math.exp(self.threshold - threshold)
+        stays = self.utilities > threshold
+        rates = np.exp(self.utilities[~stays] - threshold)
+        fallen = self.listed[~stays].repeat(rng.poisson(rates), axis=0)
+        return Pool(
+            threshold=threshold,
+            listed=self.listed[stays],
+            utilities=self.utilities[stays],
+            drawn=np.concatenate([self.drawn[rng.random(len(self.drawn)) < share], fallen]),
+            scouts=rng.binomial(self.scouts, share) + rng.poisson(_SCOUTS * rates.sum()),
+        )
+
+    def joined(self, other: "Pool", draws: float, rng: Generator) -> "Pool":
+        """With the pool of other cells, and thinned if that is worth far more than `draws`."""
+        if other.threshold > self.threshold:
+            return other.joined(self, draws, rng)
+        other = other.raised(self.threshold, rng)
+        both = Pool(
+            threshold=self.threshold,
+            listed=np.concatenate([self.listed, other.listed]),
+            utilities=np.concatenate([self.utilities, other.utilities]),
+            drawn=np.concatenate([self.drawn, other.drawn]),
+            scouts=self.scouts + other.scouts,
+        )
+        surplus = both.log_worth - math.log(draws)
+        return (
+            both.raised(self.threshold + surplus, rng) if surplus > math.log(_OVERSHOOT) else both
+        )
+
+
+def gather(
+    root: Fitted, threshold: float, draws: float, rng: Generator, executor: Executor | None
+) -> Pool:
+    """The model's pool at this threshold, or at a higher one if that is worth `draws` draws."""
+    pool, cells, spent = _explore(root.relaxation, [root], threshold, draws, rng)
+    if cells:
+        predicted_seconds(root, pool.threshold, draws)  # it refuses what is hopeless
+    while cells:
+        if spent > _MOST_SECONDS:
+            raise _too_loose()
+        count = min(len(cells), _JOBS)
+        jobs = [
+            (root.relaxation, cells[k::count], pool.threshold, draws, own)
+            for k, own in enumerate(rng.spawn(count))
+        ]
+        cells = []
+        for part, left, seconds in run_all(executor, _explore, jobs, count * _JOB_SECONDS):
+            pool = pool.joined(part, draws, rng)
+            cells += left
+            spent += seconds
+    return pool
+
+
+def predicted_seconds(root: Fitted, threshold: float, draws: float) -> float:
+    """From the size of the root's tree, which splitting cuts to about a power of itself."""
+    unsplit = _tree_steps(root, threshold) * STEP_SECONDS
+    affordable = _SPLITS_AFTER * root.seconds
+    seconds = min(unsplit, affordable * (unsplit / affordable) ** _SPLITTING_POWER)
+    if seconds > _MOST_SECONDS:
+        raise _too_loose()
+    return _PILOT_FITS * root.seconds + seconds + draws * root.size * STEP_SECONDS
+
+
+def _tree_steps(root: Fitted, threshold: float) -> float:
+    """An estimate of the nodes and walkers' steps, by Knuth's method with a population.
+
+    A node is kept with a chance that grows as a power of its bound, as its subtree about does. How
+    many it stands for rides down the tree in one more word of its code.
+    """
+    rng, steps, depth = np.random.default_rng(0), 0.0, 0
+    nodes = Nodes(np.r_[root.root.codes, np.ones((1, 1)).view(np.uint64)], root.root.logs)
+    while depth < root.size:
+        check_deadline()
+        counts = nodes.codes[-1].view(float)
+        if len(counts) > _PROBES:
+            heights = nodes.logs - threshold
+            shares = counts * np.exp(heights * min(0.5, _MOST_TILT / heights.max()))
+            chances = np.minimum(_PROBES * shares / shares.sum(), 1)
+            counts /= chances
+            nodes = nodes.take(np.flatnonzero(rng.random(len(chances)) < chances))
+        growth = grow(root.tree, nodes, depth, threshold, 2 * _PROBES, keep=NEGLIGIBLE)
+        walkers = growth.light.codes[-1].view(float) @ np.exp(growth.light.logs - threshold)
+        steps += growth.steps * nodes.codes[-1].view(float).mean() + _WALKER_LIFE * walkers
+        depth, nodes = growth.depth, growth.heavy
+    return steps
+
+
+def _too_loose() -> OutOfReach:
+    return OutOfReach("couplings too strong for envelope: it would take over ten minutes")
+
+
+def _explore(
+    relaxation: Relaxation,
+    cells: list[Cell | Fitted],
+    threshold: float,
+    draws: float,
+    rng: Generator,
+) -> tuple[Pool, list[Cell | Fitted], float]:
+    """One job, depth first: the pool of the cells that it finished, those left, and its work."""
+    pool, seconds = Pool.empty(threshold, len(relaxation.diagonal)), 0.0
+    while cells and seconds < _JOB_SECONDS:
+        check_deadline()
+        cell = cells.pop()
+        fitted = cell if isinstance(cell, Fitted) else cell.fitted(relaxation, pool.threshold)
+        growth = grow(fitted.tree, fitted.root, 0, pool.threshold, fitted.width, keep=NEGLIGIBLE)
+        seconds += fitted.seconds + growth.steps * STEP_SECONDS
+        if growth.depth < fitted.size:
+            cells += fitted.split()
+            continue
+        part, steps = _pool_of(fitted, growth, pool.threshold, rng)
+        seconds += steps * STEP_SECONDS
+        if len(part.listed) or len(part.drawn) or part.scouts:
+            pool = pool.joined(part, draws, rng)
+    return pool, cells, seconds
+
+
+def _pool_of(fitted: Fitted, growth: Growth, threshold: float, rng: Generator) -> tuple[Pool, int]:
+    """One cell's, and the steps that its walkers took. Some listed sets may yet have to fall."""
+    leaves, steps = walk(fitted.tree, growth, threshold - math.log1p(_SCOUTS), rng)
+    reached, log_chances = fitted.allowed(leaves, np.zeros(len(leaves)))
+    lots = rng.random(len(reached)) * (1 + _SCOUTS) / np.exp(log_chances.clip(-NEGLIGIBLE))
+    scouts = np.count_nonzero((lots >= 1) & (lots < 1 + _SCOUTS))
+    listed, utilities = fitted.allowed(growth.heavy.sets(fitted.size), growth.heavy.logs)
+    return Pool(threshold, listed, utilities, reached[lots < 1], scouts), steps
