@@ -55,6 +55,7 @@ from .samplers.base import Sampler as Sampler
 from .samplers.baselines.paws import PawsSampler as PawsSampler
 from .samplers.baselines.propagation import BpSampler as BpSampler
 from .samplers.baselines.propagation import CbpSampler as CbpSampler
+from .samplers.envelope.sampler import EnvelopeSampler as EnvelopeSampler
 from .samplers.exact import ExactSampler as ExactSampler
 from .samplers.mcmc.gibbs import GibbsSampler as GibbsSampler
 from .samplers.mcmc.perfect import PerfectSampler as PerfectSampler
