@@ -27,6 +27,7 @@ OTHER_NAMES = {
 """The titles that may stand for a column, in order of preference."""
 APPENDED_HEADER = re.compile(r'(?<=[\w"])(?=\ufeff?period,site,reward\b)')
 """A sheet that was appended to a file with no final line end starts in mid-line."""
+REMARK = re.compile(r'"?#.*|.*:"?')
 MOST_TITLE_LINES = 30
 """A title is a few lines. More than this above a header, or within one, is a table."""
 ROWS_PER_CHECK = 10_000
@@ -118,22 +119,25 @@ def sections(
 def check_title(path: str | Path, lines: list[str], header: Header) -> None:
     """Refuse to skip lines that look like rows.
 
-    A title is prose or has few cells. At most one line of words may head groups of columns.
+    A title is prose, or lines of `key: value`. One line may have several cells, such as headings
+    for groups of columns, unless it is as full as a row and has numbers.
     """
-    written = [line for line in lines if tidy(line).strip(SEPARATORS)]
-    rows = [line for line in written if _has_cells(line, sum(map(bool, header.names)))]
-    if len(written) > MOST_TITLE_LINES or len(rows) > 1 or re.search(r"\d", "".join(rows)):
+    written = [line.strip() for line in lines if tidy(line).strip(SEPARATORS)]
+    between_cells = re.compile(f"[{SEPARATORS}]" + ("" if _is_spaced(header) else "(?! )"))
+    cells = [[cell for cell in between_cells.split(line) if cell.strip('"')] for line in written]
+    rows = [row for row in cells if len(row) > 1 and not REMARK.fullmatch(row[0])]
+    width = min(sum(map(bool, header.names)), 3)  # no table needs more columns
+    has_data = any(len(row) >= width and re.search(r"\d", "".join(row)) for row in rows)
+    if len(written) > MOST_TITLE_LINES or len(rows) > 1 or has_data:
         raise InputError(
             f"{path}, line {header.end}: the lines above this header look like another table, "
             "and would be lost. If files were joined, give each by itself; or delete those lines"
         )
 
 
-def _has_cells(line: str, width: int) -> bool:
-    """Whether it has as many as a row: three, or two in a table of two columns."""
-    cells = [cell for cell in re.split(f"[{SEPARATORS}](?! )", line.strip()) if cell.strip('"')]
-    is_remark = line.startswith("#") or cells[0].rstrip('"').endswith(":") if cells else True
-    return not is_remark and len(cells) >= (2 if width <= 2 else 3)
+def _is_spaced(header: Header) -> bool:
+    """Whether a space follows each separator, as it otherwise does only in prose."""
+    return header.text.count(f"{header.separator} ") >= max(len(header.names) - 1, 1)
 
 
 def split_rows(
@@ -145,7 +149,7 @@ def split_rows(
     in that it has a row's separators, with no space after them unless the header has one too.
     """
     separator = header.separator
-    spaced = separator == "\t" or header.text.count(f"{separator} ") >= len(header.names) - 1
+    spaced = separator == "\t" or len(header.names) == 1 or _is_spaced(header)
     between_cells = re.compile(re.escape(separator) + ("" if spaced else "(?! )"))
     sentinel = "\0"  # only a quote left open can swallow this last line
     reader = csv.reader(

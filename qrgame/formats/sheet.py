@@ -46,11 +46,13 @@ def check_replaceable(path: str | Path, periods: Sequence[str]) -> None:
         return
     try:
         table = read_table(path, "period", "site", "reward", empty=True)
-        held = set(standard_periods(table.text("period"), path).values())
+        labels = set(table.text("period"))
+        if len(labels) == 1 and "expected payout" in table.columns:
+            return
+        held = set(standard_periods(labels, path).values())
     except InputError as error:
         raise InputError(f"cannot write {path}: it may be a history ({error})") from None
-    is_one_sheet = len(held) == 1 and "expected payout" in table.columns
-    if not is_one_sheet and held - set(standard_periods(periods, "period").values()):
+    if held - set(standard_periods(periods, "period").values()):
         raise InputError(
             f"cannot write {path}: it holds the rewards of other periods, which would be lost; "
             "write the sheet elsewhere and append it"

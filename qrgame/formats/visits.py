@@ -209,7 +209,7 @@ def _titled(table: Table, titles: Sequence[str]) -> str | None:
 
 
 def _says_yes_and_no(cells: list[str]) -> bool:
-    return {ANSWERS.get(folded(cell) or "no") for cell in set(cells)} == {True, False}
+    return {ANSWERS.get(folded(cell) or "no") for cell in set(cells)} >= {True, False}
 
 
 def _check_all_available(table: Table) -> None:

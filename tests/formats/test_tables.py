@@ -115,6 +115,8 @@ def test_spellings_of_one_history(read, text):
         ("visits", "v0;2024-03-04;Wood\n" + VISITS, "line 2: the lines above"),
         ("visits", "visitor,period,site\nu,1,a\nwho,period,site\n", "line 3: .* like a header"),
         ("rewards", "period,Wood,Mill Pond\n2024-03-11,1,2\n" + REWARDS, "the lines above"),
+        ("rewards", "site,reward\nWood,4\n" + REWARDS, "the lines above"),
+        ("visits", ("v0,2024-03-04,Wood\n" + VISITS).replace(",", ", "), "the lines above"),
         ("sites", "place\n" + "Moor\n" * 40 + "site\nWood\n", "the lines above"),
         ("visits", "visitor,week,site,Available?\nu,1,a,yes\nv,1,a,no\n", "'Available.*--closed"),
         ("visits", "visitor,week,site\nAl,1,a\nAl | Bo,1,b\n", r"line 3: is 'Al \| Bo' a visitor"),
