@@ -91,7 +91,7 @@ def test_entries_beyond_the_range_of_a_float(tmp_path):
     assert [model.offset, *model.linear] == pytest.approx(np.array([-400, 800]) * math.log(10))
 
 
-@settings(derandomize=True, deadline=None)
+@settings(deadline=None)
 @given(st.integers(0, 10**6), st.integers(2, 5), st.integers(0, 8))
 def test_each_state_weighs_the_product_of_its_entries(tmp_path_factory, seed, size, count):
     rng = np.random.default_rng(seed)

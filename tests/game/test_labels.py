@@ -324,7 +324,7 @@ def test_an_editor_sees_the_real_keys(name):
     assert typed == {field.alias or key for key, field in fields.items()}
 
 
-def test_other_libraries_are_imported_only_by_their_users():
+def test_other_libraries_are_imported_only_by_their_users(unshifted):
     program = """
 import sys, qrgame
 assert "numpy" not in sys.modules
