@@ -1,4 +1,7 @@
-"""What the leader's rewards attach to, and the limits on them."""
+"""What the leader's rewards attach to, and the limits on them.
+
+A set x earns r . (theta @ statistics(x)), so a reward may be on a site, a pair, or a sum of them.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,6 +19,9 @@ from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.errors import InputError
 
 MAX_ROWS = 1000
+"""The rows are held as a dense matrix, and each projection solves equations among them."""
+_ROUNDING = 1e-12
+"""Bounds that are to add up to the budget may miss it by this share."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,25 +85,35 @@ def read_rewards(game: GameSpec) -> Rewards:
     if not limits.allow(initial):
         raise InputError("rewards.constraints: no rewards within the bounds meet them all")
     payout = np.inf if spec.payout is None or spec.payout.upper is None else spec.payout.upper
-    named = spec.on, shape, tuple(names), tuple(game.sites)
-    return Rewards(*named, limits.tightened(), payout, present, initial, graph, theta)
+    return Rewards(
+        on=spec.on,
+        shape=shape,
+        names=tuple(names),
+        sites=tuple(game.sites),
+        limits=limits.tightened(),
+        payout=payout,
+        present=present,
+        initial=initial,
+        graph=graph,
+        theta=theta,
+    )
 
 
 def _with_rows(lower: Floats, upper: Floats, spec: RewardsSpec, shape: tuple[int, ...]) -> Limits:
     least, most = (spec.total or Range()).ends
-    if lower.sum() > most + 1e-12 * abs(most):
+    if lower.sum() > most + _ROUNDING * abs(most):
         raise InputError(
             f"rewards.total: the budget of {most:g} is below the {lower.sum():g} "
             "that rewards.lower already spends"
         )
-    if upper.sum() < least - 1e-12 * abs(least):
+    if upper.sum() < least - _ROUNDING * abs(least):
         raise InputError(
             f"rewards.total: {least:g} must be spent, but rewards.upper allows only {upper.sum():g}"
         )
     if len(spec.constraints or []) > MAX_ROWS:
         raise InputError(f"rewards.constraints: there may be at most {MAX_ROWS:,} rows")
-    rows = linear_rows(spec.constraints, shape, "rewards.constraints")
-    return Limits(lower, upper, least, most, *rows)
+    rows, row_lower, row_upper = linear_rows(spec.constraints, shape, "rewards.constraints")
+    return Limits(lower, upper, least, most, rows, row_lower, row_upper)
 
 
 def _terms(spec: RewardsSpec, sites: list[str]) -> tuple[list[str], Ints, Ints, Floats]:
@@ -108,9 +124,10 @@ def _terms(spec: RewardsSpec, sites: list[str]) -> tuple[list[str], Ints, Ints, 
     if spec.on == "sites":
         return sites, np.arange(size), np.arange(size)[:, None].repeat(2, axis=1), np.ones(size)
     if spec.on == "pairs":
-        names, rows = pair_names(sites), np.arange(size * size)
-        return names, rows, np.column_stack(np.divmod(rows, size)), np.ones(len(rows))
-    known, entries = Names(sites), []
+        rows = np.arange(size * size)
+        return pair_names(sites), rows, np.column_stack(np.divmod(rows, size)), np.ones(len(rows))
+    known = Names(sites)
+    entries = []
     for row, term in enumerate(spec.terms or []):
         field = f"rewards.terms[{row}]"
         if not term.sites and not term.pairs:
