@@ -32,7 +32,6 @@ LARGEST_PRODUCT = 31
 """Larger ones gain no speed, and would keep a time limit waiting."""
 SMALLEST_PRODUCT = 9
 BRANCHING_PAYS_FROM = 25
-PROBED_BRANCHES = 16384
 RETREAT = 3
 """How many more sites to fix after a product proves unsafe."""
 LEAST_LOG_PARTITION = 0.1
@@ -115,15 +114,7 @@ class Dense:
             raise OutOfReach(f"matrix products on {size} sites need more memory than that")
 
     def seconds(self, model: ChoiceModel) -> float:
-        """From how many branches outlive a few quick splits: in a peaked game, hardly any."""
-        if model.size < BRANCHING_PAYS_FROM:
-            return self.most_seconds(model.size)
-        brancher = Brancher(model.linear, model.coupling_matrix(), self.nonempty)
-        branches = brancher.root()
-        while len(branches.fields) and 0 < len(branches.codes) < PROBED_BRANCHES:
-            branches = brancher.split(branches)
-        free, count = branches.fields.shape
-        return 1e-3 + count * 2.0 ** (free - model.size) * self.most_seconds(model.size)
+        return self.most_seconds(model.size)
 
     def most_seconds(self, size: int) -> float:
         """As if no branch could be skipped."""
