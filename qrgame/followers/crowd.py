@@ -3,6 +3,9 @@
 A crowd is a mixture, P(x) = sum over types t of share_t exp(u_t(x)) / Z_t. `Crowd` asks a sampler
 about each type under given rewards. `CrowdEstimate` carries those answers to nearby rewards, as a
 `Response` with a row for each group of types that have the same reward weights.
+
+Each trip or size of a type has a Z of its own. A sampler that can answers for all of them in one
+pass; for any other, each becomes a type by itself.
 """
 
 import copy
@@ -22,9 +25,9 @@ from qrgame.game.followers import Follower
 from qrgame.game.game import Game
 from qrgame.game.labels import is_a, label
 from qrgame.results import Provenance
-from qrgame.runtime.arrays import Floats, Sets
+from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline, time_limit
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.errors import InputError, NoAllowedSet, OutOfReach
 from qrgame.runtime.seeds import stream
 from qrgame.runtime.threads import one_blas_thread
 from qrgame.samplers.base import Estimate, Sampler
@@ -69,20 +72,20 @@ class Crowd:
         self, game: Any, rewards: object, sampler: str | Sampler, seed: int, effort: int = EFFORT
     ) -> None:
         self.game = game
-        self.followers: tuple[Follower, ...]
+        self.types: tuple[Follower, ...]
         if isinstance(game, Game):
             self.rewards = game.rewards.present if rewards is None else game.rewards.flat(rewards)
             self.sites = game.sites
-            self.followers = game.followers
+            self.types = game.types
             self.constraints = game.constraints
         elif rewards is not None:
             raise InputError("rewards: a bare model has no reward weight, so it takes none")
         else:
             self.sites, model = _bare(game)
-            self.followers = (Follower("follower", 1.0, None, model),)
+            self.types = (Follower("follower", 1.0, None, model),)
             self.constraints = model.constraints
-        self.shares = np.array([each.share for each in self.followers])
-        self.selector = replace(resolve(sampler), types=len(self.followers))
+        cases = sum(len(each.model.constraints.cases.shares) for each in self.types)
+        self.selector = replace(resolve(sampler), types=cases)
         stream(seed)  # it refuses a bad one
         self.seed = seed
         self.purpose: tuple[int, ...] = ()
@@ -93,7 +96,8 @@ class Crowd:
     def using(self, selector: Selector) -> "Crowd":
         """A copy, with this selector and an account of its own."""
         crowd = copy.copy(self)
-        vars(crowd).pop("models", None)
+        for cached in "followers", "models", "groups", "mix":
+            vars(crowd).pop(cached, None)
         crowd.selector = selector
         crowd.provenance = Provenance()
         return crowd
@@ -108,16 +112,50 @@ class Crowd:
     def with_rationality(self, factor: float) -> "Crowd":
         """With every utility times `factor`. Below 1 the followers choose more noisily."""
         crowd = self.using(self.selector)
-        crowd.followers = tuple(
+        crowd.types = tuple(
             replace(
                 each,
                 model=each.model.with_parameters(factor * each.model.parameters),
                 reward_weight=factor * self.game.reward_weight(each),
             )
-            for each in self.followers
+            for each in self.types
         )
-        crowd.incentives = Incentives(self.game, crowd.followers)
+        crowd.incentives = Incentives(self.game, crowd.types)
         return crowd
+
+    def by_case(self) -> "Crowd":
+        """A copy with a follower for each trip and size, for questions that need each one's Z."""
+        crowd = self.using(self.selector)
+        if isinstance(self.game, Game):
+            crowd.followers = tuple(case for each in self.types for case in self.game.by_case(each))
+        return crowd
+
+    @cached_property
+    def followers(self) -> tuple[Follower, ...]:
+        """Those that the sampler is asked about: whole types where it can take them."""
+        return tuple(case for each in self.types for case in self._as_sampled(each))
+
+    def _as_sampled(self, follower: Follower) -> tuple[Follower, ...]:
+        if follower.model.constraints.mixed and isinstance(self.game, Game):
+            try:
+                self.selector.cost(self.game.response(follower, self.rewards), stream(self.seed))
+            except OutOfReach:
+                return self.game.by_case(follower)
+        return (follower,)
+
+    @property
+    def shares(self) -> Floats:
+        return np.array([each.share for each in self.followers])
+
+    @cached_property
+    def groups(self) -> Ints:
+        return self.incentives.groups(self.followers)
+
+    @cached_property
+    def mix(self) -> Floats:
+        """Groups by followers: it turns the followers' figures into the groups' means."""
+        shares = self.incentives.shares
+        return np.eye(len(shares))[:, self.groups] * self.shares / shares[:, None]
 
     @cached_property
     def models(self) -> list[ChoiceModel]:
@@ -127,12 +165,12 @@ class Crowd:
 
     @cached_property
     def incentives(self) -> Incentives:
-        return Incentives(self.game, self.followers)
+        return Incentives(self.game, self.types)
 
     @property
     def mean_parameters(self) -> Floats:
         """With no rewards posted."""
-        return self.shares @ [each.model.parameters for each in self.followers]
+        return np.sum([each.share * each.model.parameters for each in self.types], axis=0)
 
     def cost(self) -> float:
         """The predicted seconds of `estimates`, from counts of operations."""
@@ -140,10 +178,11 @@ class Crowd:
 
     def estimate(self, number: int, model: ChoiceModel, normalise: bool = True) -> Estimate:
         """Types split the effort by share, which leaves their mean as good as the whole."""
-        check_deadline()
-        effort = max(round(self.effort * self.shares[number]), min(self.effort, _LEAST_EFFORT))
+        share = self.followers[number].share
+        effort = max(round(self.effort * share), min(self.effort, _LEAST_EFFORT))
         rng = stream(self.seed, *self.purpose, number)
-        found = self.selector.estimate(model, effort, rng, normalise=normalise)
+        with _asking(model):
+            found = self.selector.estimate(model, effort, rng, normalise=normalise)
         self.provenance.enter(found)
         return found
 
@@ -157,9 +196,9 @@ class Crowd:
         types = rng.choice(len(self.shares), size=count, p=self.shares)
         sets = np.empty((count, len(self.sites)), dtype=bool)
         for number in np.unique(types):
-            check_deadline()
             own = types == number
-            draws = self.selector.draw(self.models[number], int(own.sum()), rng)
+            with _asking(self.models[number]):
+                draws = self.selector.draw(self.models[number], int(own.sum()), rng)
             self.provenance.enter(draws)
             sets[own] = draws.sets
         return sets
@@ -207,7 +246,7 @@ class CrowdEstimate:
             np.nan if each.log_partition is None else each.log_partition_error
             for each in self._estimates
         ]
-        errors = np.sqrt(self.crowd.incentives.mix**2 @ np.square(errors))
+        errors = np.sqrt(self.crowd.mix**2 @ np.square(errors))
         return np.where(np.isnan(errors), np.inf, errors)
 
     @cached_property
@@ -218,7 +257,7 @@ class CrowdEstimate:
     @cached_property
     def resolutions(self) -> Floats:
         """For each group, about the probability of the rarest event that its sample would show."""
-        return self.crowd.incentives.mix @ [each.resolution for each in self._estimates]
+        return self.crowd.mix @ [each.resolution for each in self._estimates]
 
     @cached_property
     def replicates(self) -> Floats:
@@ -227,9 +266,9 @@ class CrowdEstimate:
         counts = [len(each.replicates) for each in self._estimates]
         count = min((each for each in counts if each > 1), default=1)
         copies = np.tile(self.centre.moments, (count, 1, 1))
-        for number, group in enumerate(incentives.groups):
+        for number, group in enumerate(self.crowd.groups):
             own = self._estimates[number].replicates[:count, incentives.columns]
-            weight = incentives.mix[group, number] * np.sqrt(count / counts[number])
+            weight = self.crowd.mix[group, number] * np.sqrt(count / counts[number])
             copies[:, group] += weight * (own - own.mean(axis=0))
         return copies
 
@@ -258,7 +297,8 @@ class CrowdEstimate:
         reach that far, at a cost in accuracy that the next sample will show.
         """
         incentives = self.crowd.incentives
-        mix = incentives.mix
+        mix = self.crowd.mix
+        groups = self.crowd.groups
         types = [self._follow(each, promise) for each in self._estimates]
         centre = self.crowd.rewards
         resolution = self.resolutions.max()
@@ -266,7 +306,7 @@ class CrowdEstimate:
         @lru_cache(maxsize=1)  # a value, a payout and a report often ask about the same point
         def respond(rewards: bytes) -> Response:
             changes = incentives.spread(incentives.weights * (np.frombuffer(rewards) - centre))
-            parts = [own(changes[k]) for own, k in zip(types, incentives.groups, strict=True)]
+            parts = [own(changes[k]) for own, k in zip(types, groups, strict=True)]
             return Response(
                 mix @ [each.log_partition for each in parts],
                 mix @ [each.moments for each in parts],
@@ -279,10 +319,9 @@ class CrowdEstimate:
 
     @cached_property
     def _means(self) -> tuple[Floats, Floats]:
-        incentives = self.crowd.incentives
         logs = [each.log_partition or 0.0 for each in self._estimates]
-        moments = [each.moments[incentives.columns] for each in self._estimates]
-        return incentives.mix @ logs, incentives.mix @ moments
+        moments = [each.moments[self.crowd.incentives.columns] for each in self._estimates]
+        return self.crowd.mix @ logs, self.crowd.mix @ moments
 
     def _product(self, vector: Floats) -> tuple[Floats, Floats]:
         """Each group's covariance matrix times the vector, and the variance of that."""
@@ -295,7 +334,7 @@ class CrowdEstimate:
                 for each in self._estimates
             ]
             products, variances = zip(*parts, strict=True)
-            self._products[key] = incentives.mix @ products, incentives.mix**2 @ variances
+            self._products[key] = self.crowd.mix @ products, self.crowd.mix**2 @ variances
         return self._products[key]
 
     def _follow(self, estimate: Estimate, promise: float | None) -> Callable[[Floats], Response]:
@@ -310,6 +349,19 @@ class CrowdEstimate:
             return Response(log_z, near.moments, near.covariance, effective=float(near.effective))
 
         return reweighted
+
+
+@contextmanager
+def _asking(model: ChoiceModel) -> Iterator[None]:
+    """Whichever sampler finds that a trip or a size allows no set, the error names it."""
+    check_deadline()
+    constraints = model.constraints
+    try:
+        yield
+    except NoAllowedSet:
+        if constraints.mixed or (constraints.route is None and constraints.cases.sizes is None):
+            raise
+        raise constraints.no_set() from None
 
 
 def _recomputed(crowd: Crowd, estimate: Estimate, change: Floats) -> Response:
@@ -368,4 +420,4 @@ def _bare(model: Any) -> tuple[tuple[str, ...], ChoiceModel]:
         )
     game = Game(sites=list(map(label, model.variables)), follower={"interaction": model})
     offset = -float(model.change_vartype("BINARY", inplace=False).offset)
-    return game.sites, replace(game.followers[0].model, offset=offset)
+    return game.sites, replace(game.types[0].model, offset=offset)

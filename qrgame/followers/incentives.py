@@ -2,7 +2,7 @@
 
 Reward k adds weight[k] * reward[k] * (theta[k] . statistics(x)) to the utility of a set x. Types
 with the same weights form a *group*. Every objective is linear in the types of a group, so the
-leader needs only each group's mean response, however many trips or sizes it holds.
+leader needs only each group's mean response.
 """
 
 from collections.abc import Sequence
@@ -19,27 +19,25 @@ _LEAST_UNIT = 1e-30
 
 
 class Incentives:
-    def __init__(self, game: Game, followers: Sequence[Follower]) -> None:
+    def __init__(self, game: Game, types: Sequence[Follower]) -> None:
         self.game = game
         self._theta = game.rewards.theta
-        weights = [game.reward_weight(each) for each in followers]
-        distinct = {each.tobytes(): each for each in weights}
+        distinct = {(weight := game.reward_weight(each)).tobytes(): weight for each in types}
+        self._numbers = {key: number for number, key in enumerate(distinct)}
         self.weights = np.array(list(distinct.values()))
         """Groups by rewards."""
-        numbers = {key: number for number, key in enumerate(distinct)}
-        self.groups = np.array([numbers[each.tobytes()] for each in weights])
-        """Each type's group."""
-        shares = np.array([each.share for each in followers])
-        self.shares = np.bincount(self.groups, shares)
+        self.shares = np.bincount(self.groups(types), [each.share for each in types])
         """Each group's share of the crowd."""
-        self.mix = np.eye(len(distinct))[:, self.groups] * shares / self.shares[:, None]
-        """Groups by types: it turns figures for the types into the groups' means."""
         valued = game.leader.values != 0
         valued[game.rewarded] = False
         self.columns: Ints = np.append(game.rewarded, np.flatnonzero(valued))
         """The statistics that rewards touch, and then any others that the leader values."""
         self.units = np.maximum(np.abs(self.weights).max(axis=0) * game.rewards.reach, _LEAST_UNIT)
         """The most that one point of each reward adds to a set's utility."""
+
+    def groups(self, followers: Sequence[Follower]) -> Ints:
+        weights = map(self.game.reward_weight, followers)
+        return np.array([self._numbers[each.tobytes()] for each in weights])
 
     def earned(self, moments: Floats) -> Floats:
         """How often each reward is earned."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qrgame.followers.crowd import Crowd, whole, within
-from qrgame.game.choice import ChoiceModel
+from qrgame.game.choice import ONE_CASE, ChoiceModel
 from qrgame.game.game import Game
 from qrgame.game.keys import Model, RewardsLike
 from qrgame.game.labels import read_sets
@@ -116,7 +116,8 @@ def pair_rates(
         raise InputError(f"pair_rates: takes up to {MAX_SITES_IN_PAIRS:,} sites; use `sample`")
     rates, errors, effort = np.zeros((size, size)), np.zeros((size, size)), crowd.effort
     with within(time_limit):
-        if _soon_exact(crowd):
+        if _soon_exact(cases := crowd.by_case()):
+            crowd = cases
             for number, share in enumerate(crowd.shares):
                 rates += share * _exact_pairs(crowd, number)
         else:
@@ -189,12 +190,13 @@ def log_probability(
     Give rows of booleans or of 0 and 1, a DataFrame with a column for each site, or a list of
     collections of site names.
     """
-    crowd = Crowd(game, rewards, sampler, seed, effort)
+    crowd = Crowd(game, rewards, sampler, seed, effort).by_case()
     chosen = read_sets(sets, crowd.sites)
     with within(time_limit):
         logs, errors = _mixture(crowd, _normalised(crowd), chosen)
         if crowd.models[0].constraints.custom is not None:
-            oracle = Oracle(_solver(crowd), replace(crowd.models[0], constraints=crowd.constraints))
+            block = replace(crowd.constraints, route=None, cases=ONE_CASE)
+            oracle = Oracle(_solver(crowd), replace(crowd.models[0], constraints=block))
             logs[~oracle.allow(chosen)] = -np.inf
             crowd.provenance.add(milp_solves=oracle.solves)
     return SetProbabilities(
@@ -217,7 +219,7 @@ def likeliest(
     The MILP oracle proves each type's best sets. The sampler gives log Z, on which the
     probabilities rest, and with several types their order too.
     """
-    crowd = Crowd(game, rewards, sampler, seed, effort)
+    crowd = Crowd(game, rewards, sampler, seed, effort).by_case()
     k = whole(k, "k", 1, MAX_LIKELIEST)
     with within(time_limit):
         estimates = _normalised(crowd)

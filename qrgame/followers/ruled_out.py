@@ -57,14 +57,15 @@ def refuse_if_ruled_out(crowd: Crowd, wanted: Floats, rates: Floats) -> None:
     if np.abs(unmet).max() < _LEAST_MISS or _rows_decide(game):
         return
     steep = unmet * _STEEP / np.abs(unmet).max()
-    selector = crowd.selector.fastest()
+    crowd = crowd.using(crowd.selector.fastest())
     furthest = 0.0
     for follower in crowd.followers:
         model = follower.model.with_parameters(np.append(steep, 0 * follower.model.couplings))
         try:
-            log_z = selector.estimate(model, _EFFORT, stream(0), normalise=True).log_partition
+            found = crowd.selector.estimate(model, _EFFORT, stream(0), normalise=True)
         except OutOfReach:
             return
+        log_z = found.log_partition
         furthest += follower.share * (np.inf if log_z is None else log_z)
     if furthest + 1 < steep @ wanted - np.abs(steep) @ _room(wanted):
         worst = [game.sites[k] for k in np.argsort(-np.abs(unmet))[:_NAMED] if unmet[k]]
@@ -94,17 +95,26 @@ def _rows_decide(game: Game) -> bool:
 
 def _mean_rows(crowd: Crowd) -> Limits:
     """The rows that the whole crowd's rates keep."""
-    rules = [each.model.constraints for each in crowd.game.followers]
-    shares = np.array([each.share for each in crowd.game.followers])
-    if len({len(each.lower) for each in rules}) > 1:  # only some types have given sizes
-        rules = [crowd.constraints] * len(rules)
+    rules = crowd.constraints
     size = len(crowd.sites)
-    return Limits(
+    rows = Limits(
         np.zeros(size),
         np.ones(size),
-        rows=rules[0].weights,
-        row_lower=shares @ [each.lower for each in rules],
-        row_upper=shares @ [each.upper for each in rules],
+        rows=rules.weights,
+        row_lower=rules.lower,
+        row_upper=rules.upper,
+    )
+    mean_size = 0.0
+    for each in crowd.types:
+        cases = each.model.constraints.cases
+        if cases.sizes is None:
+            return rows
+        mean_size += each.share * float(cases.shares @ cases.sizes)
+    return replace(
+        rows,
+        rows=np.vstack([rules.weights, np.ones(size)]),
+        row_lower=np.append(rules.lower, mean_size),
+        row_upper=np.append(rules.upper, mean_size),
     )
 
 

@@ -72,6 +72,8 @@ class Cases(NamedTuple):
     trips: Ints | None = None
     """Each case's source and sink, which stand in for the route's."""
     sizes: Ints | None = None
+    among: "Constraints | None" = None
+    """For a case that stands alone, the constraints that hold it with the others."""
 
 
 ONE_CASE = Cases(shares=np.ones(1))
@@ -105,8 +107,8 @@ class Constraints:
 
     def case(self, number: int) -> "Constraints":
         """One case alone. Its size, if given, is one more row."""
-        _, trips, sizes = self.cases
-        alone = replace(self, cases=ONE_CASE)
+        _, trips, sizes, _ = self.cases
+        alone = replace(self, cases=ONE_CASE._replace(among=self if self.mixed else None))
         if self.route is not None and trips is not None:
             source, sink = trips[number].tolist()
             alone = replace(alone, route=replace(self.route, source=source, sink=sink))
@@ -117,7 +119,7 @@ class Constraints:
             weights=np.vstack([self.weights, np.ones(self.size)]),
             lower=np.append(self.lower, sizes[number]),
             upper=np.append(self.upper, sizes[number]),
-            cases=ONE_CASE._replace(sizes=sizes[[number]]),
+            cases=alone.cases._replace(sizes=sizes[[number]]),
         )
 
     @property

@@ -5,7 +5,7 @@ of its own.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,25 +36,6 @@ class Follower:
 def check_size(parameters: Floats, field: str) -> None:
     if np.abs(parameters).max() > MAX_UTILITY:
         raise InputError(f"{field}: a site or pair gets a utility beyond {MAX_UTILITY:g} in size")
-
-
-def by_case(types: Sequence[Follower]) -> tuple[Follower, ...]:
-    """A follower for each case of each type."""
-    followers = []
-    known: dict[object, Constraints] = {}  # types share these, and so share the samplers' plans
-    for each in types:
-        constraints = each.model.constraints
-        if not constraints.mixed:
-            followers.append(each)
-            continue
-        shares, *given = constraints.cases
-        for number, share in enumerate(shares.tolist()):
-            key = tuple(None if part is None else part[number].tobytes() for part in given)
-            if key not in known:
-                known[key] = constraints.case(number)
-            model = replace(each.model, constraints=known[key])
-            followers.append(replace(each, share=each.share * share, model=model))
-    return tuple(followers)
 
 
 def read_constraints(spec: GameSpec, custom: Callable[[Any], None] | None) -> Constraints:
@@ -130,7 +111,8 @@ def _with_sizes(constraints: Constraints, given: Floats, field: str) -> Constrai
     taken = np.arange(len(given)).clip(always.sum(), constraints.size - never.sum())
     by_size = np.bincount(taken, given) / given.sum()
     sizes = np.flatnonzero(by_size)
-    by_trip, trips, _ = constraints.cases
+    by_trip = constraints.cases.shares
+    trips = constraints.cases.trips
     cases = Cases(
         shares=np.outer(by_trip, by_size[sizes]).ravel(),
         trips=None if trips is None else trips.repeat(len(sizes), axis=0),

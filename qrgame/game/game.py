@@ -10,7 +10,6 @@ from qrgame.game.choice import ChoiceModel, Constraints, Graph
 from qrgame.game.fields import filled, shaped
 from qrgame.game.followers import (
     Follower,
-    by_case,
     check_size,
     read_constraints,
     read_types,
@@ -72,6 +71,8 @@ class Game:
         # Followers share one graph, which the target's contains, so their moments line up.
         self.graph = _union(self.rewards.graph, values.graph, *(each.model.graph for each in types))
         self.types = tuple(replace(each, model=each.model.on_graph(self.graph)) for each in types)
+        self._cases: dict[object, Constraints] = {}
+        """Types share these, and so share the samplers' plans."""
         self.leader = _read_leader(leader, values.on_graph(self.graph), self.rewards.shape)
         self.rewarded: Ints = np.r_[
             np.arange(len(self.sites)), self.graph.positions(self.rewards.graph.pairs)
@@ -84,7 +85,22 @@ class Game:
     @cached_property
     def followers(self) -> tuple[Follower, ...]:
         """The `types`, with one for each size and each trip."""
-        return by_case(self.types)
+        return tuple(case for each in self.types for case in self.by_case(each))
+
+    def by_case(self, follower: Follower) -> tuple[Follower, ...]:
+        """One of the `types`, as a follower for each of its sizes and trips."""
+        constraints = follower.model.constraints
+        if not constraints.mixed:
+            return (follower,)
+        cases = constraints.cases
+        followers = []
+        for number, share in enumerate(cases.shares.tolist()):
+            key = tuple(k is not None and k[number].tobytes() for k in (cases.trips, cases.sizes))
+            if key not in self._cases:
+                self._cases[key] = constraints.case(number)
+            model = replace(follower.model, constraints=self._cases[key])
+            followers.append(replace(follower, share=follower.share * share, model=model))
+        return tuple(followers)
 
     @property
     def sized(self) -> bool:

@@ -85,7 +85,7 @@ class Estimate(Assurance):
     weights: Floats | None = None
     """They sum to one."""
     strata: Ints | None = None
-    """The case of each set, where the model has several. No reward moves weight between cases."""
+    """The case of each set, in rising order, where the model has several."""
     resolution: float = 0.0
     """1 / the number of draws: an event three times as likely shows in 95% of estimates."""
     peaked: bool = False

@@ -65,8 +65,8 @@ _REDUCTIONS: WeakKeyDictionary[Constraints, WeakKeyDictionary[Graph, Reduction]]
 
 
 def reduction(graph: Graph, rows: Constraints) -> Reduction | None:
-    """None if no site is forced, or if a route or custom constraints need every site."""
-    if rows.custom is not None or rows.route is not None or not rows:
+    """None if no site is forced, or if a route, cases or custom constraints need every site."""
+    if rows.custom is not None or rows.route is not None or rows.mixed or not rows:
         return None
     free = ~np.logical_or(*rows.forced)
     free[0] |= not free.any()  # a model needs a site

@@ -125,8 +125,6 @@ class Walks:
         constraints = model.constraints
         if model.couplings.any():
             raise OutOfReach("perfect follows a route only where no links are coupled")
-        if constraints.mixed and constraints.cases.sizes is not None:
-            raise OutOfReach("perfect follows a route for one size at a time")
         self.model = model
         self.rng = rng
         self.shares = constraints.cases.shares
@@ -154,11 +152,16 @@ class Walks:
         moments = np.zeros((REPLICATES, len(self.model.parameters)))
         log_accepted = np.zeros(REPLICATES)
         for _ in range(batches):
-            trips = np.concatenate([self._deal(length // 2) for _ in range(REPLICATES)]).repeat(2)
+            dealt = np.concatenate([self._deal(length // 2) for _ in range(REPLICATES)]).repeat(2)
+            order = np.argsort(dealt, kind="stable")
+            trips = dealt[order]
+            replicates = order // length
             sets, failures = self._paths(trips)
-            moments += [self.model.moments(own, weights) for own in np.split(sets, REPLICATES)]
+            moments += [
+                self.model.moments(sets[replicates == k], weights) for k in range(REPLICATES)
+            ]
             harmonic = digamma(1 + failures) + np.euler_gamma
-            log_accepted -= harmonic.reshape(REPLICATES, length) @ weights
+            log_accepted -= np.bincount(replicates, harmonic) / (length * batches)
         draws = REPLICATES * length * batches
         spread = STUDENT * log_accepted.std(ddof=1) / math.sqrt(REPLICATES)
         log_partition = self.model.offset + self.shares @ self.log_totals + log_accepted.mean()
@@ -191,9 +194,10 @@ class Walks:
             if len(failed) and (spare < 0 or failures[failed].max() > _MOST_FAILURES):
                 worst = self.model.constraints.case(trips[failures.argmax()]).route
                 assert worst is not None
+                ruled = bool(self.rows) or self.model.constraints.cases.sizes is not None
                 raise _TooFewPaths(
                     f"perfect draws paths from among walks, and too few walks {worst.trip_name()} "
-                    f"avoid loops{' and meet the constraints' * bool(self.rows)}"
+                    f"avoid loops{' and meet the constraints' * ruled}"
                 )
             waiting = np.r_[failed, waiting]
         return sets, failures
@@ -213,6 +217,8 @@ class Walks:
             self.rng,
             sets,
         )
+        if (sizes := self.model.constraints.cases.sizes) is not None:
+            accepted &= sets.sum(axis=1) == sizes[trips]
         return sets, accepted & self.rows.allow(sets)
 
 
@@ -226,7 +232,8 @@ def walking(model: ChoiceModel, rng: Generator) -> Iterator[Walks]:
 
 
 def _advice(model: ChoiceModel, rng: Generator) -> str:
-    """The first change that passes a pilot."""
+    """The first change with which all the game's trips pass a pilot."""
+    model = replace(model, constraints=model.constraints.cases.among or model.constraints)
     utility = model.linear
     changes = {
         f"utilities {factor:g} times as large": factor * utility for factor in _ADVISED_FACTORS
@@ -235,7 +242,7 @@ def _advice(model: ChoiceModel, rng: Generator) -> str:
         lower = math.ceil(max(utility.max(), 0)) + cost
         changes[f"every link's utility lower by {lower}"] = utility - lower
     for change, linear in changes.items():
-        with suppress(_TooFewPaths):
+        with suppress(OutOfReach):
             Walks(model.with_parameters(np.r_[linear, model.couplings]), rng).cost()
             return f". It takes the same game with {change}"
     return ""
