@@ -1,8 +1,6 @@
 """`qrgame learn`: from field records to a game file."""
 
-import json
 import math
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,10 +8,15 @@ import click
 
 from qrgame.cli.options import INPUT, OUTPUT, Sectioned, json_option, with_sampler
 from qrgame.cli.records import record_options
+from qrgame.cli.terminal import print_facts, print_json, print_table
 
 if TYPE_CHECKING:
+    from qrgame.game.fit_report import FitReport, Predicted
     from qrgame.learning.fit import Fit
     from qrgame.samplers.base import Sampler
+
+_KEEN = 1.5
+"""A type is worth a mention if it responds this many times as much as the average."""
 
 
 def _xor_by_default(context: click.Context, _: click.Parameter, paper: bool) -> bool:
@@ -31,7 +34,7 @@ def _xor_by_default(context: click.Context, _: click.Parameter, paper: bool) -> 
     type=click.Choice(["auto", "independent", "types", "given-size", "coupled"]),
     default="auto",
     help="types: visitors differ. given-size: they differ, and points move visits but add none. "
-    "coupled: sites go together. auto chooses by held-out score.",
+    "coupled: sites go together. auto takes the one that best forecasts records it has not seen.",
 )
 @click.option("--test", type=INPUT, help="More visits, to score the fit on but not to fit.")
 @click.option("--figure", type=OUTPUT, help="Draw records against simulated sets (.png .svg .pdf).")
@@ -87,87 +90,124 @@ def learn(
     if figure:
         fit.save_figure(figure)
     if as_json:
-        extra: dict[str, Any] = {"reward_weight": fit.reward_weight, "crowd": fit.game.crowd}
-        extra["game"] = str(output) if written else None
-        click.echo(json.dumps(fit.report | extra))
+        game = str(output) if written else None
+        extra = {"reward_weight": fit.reward_weight, "crowd": fit.game.crowd, "game": game}
+        print_json(fit.report | extra)
     else:
-        click.echo(summary(fit))
+        _print_summary(fit)
     if not fit.check.passed:
-        missed = "; ".join(each.what for each in fit.check.comparisons if not each.passed)
         outcome = f"{output} is marked as failed" if written else "no game was written"
-        raise click.ClickException(f"the fit does not reproduce the records ({missed}): {outcome}")
+        raise click.ClickException(
+            f"the fit does not reproduce the records ({_missed(fit)}): {outcome}"
+        )
     click.echo(f"Wrote {output}.", err=True)
 
 
-def summary(fit: "Fit") -> str:
-    report = fit.report
-    lines = [
-        f"Learned from {report['sets']:,} sets of visits by {report['visitors']:,} visitors, "
-        f"over {len(fit.game.sites):,} sites and {report['periods']:,} periods.",
-        "",
-        f"Model: {report['model']}. {report['model_in_words']}",
-        *_weights(fit),
-        f"Crowd: the next period's visits are forecast as those of {fit.game.crowd:,.0f} such "
-        "visitors.",
-        f"Sampler: {report['sampler']} (guarantee: {fit.guarantee}).",
-        "",
-        f"Fit check: {report['status']}. The worst match of each kind:",
-        f"  {'records':>9} {'simulated':>9}",
+def _missed(fit: "Fit") -> str:
+    return "; ".join(each.what for each in fit.check.comparisons if not each.passed)
+
+
+def _print_summary(fit: "Fit") -> None:
+    """What was learned and whether to trust it, then how it forecast, then the technical block."""
+    from qrgame.game.fit_report import fit_report
+    from qrgame.planning.wording import plural
+
+    report = fit_report(fit.game)
+    visitors = plural(report.visitors or 0, "visitor")
+    periods = plural(report.periods or 0, "period")
+    click.echo(f"Learned from {visitors} at {plural(len(fit.game.sites), 'site')} over {periods}.")
+    verdict = "Passed: visitors simulated from the fit behave like the recorded ones."
+    if not fit.check.passed:
+        verdict = f"FAILED: visitors simulated from the fit miss the {_missed(fit)}."
+    print_facts(
+        {
+            "Points": _points(fit, report),
+            "Visitors": [report.model_in_words or "", *_types(fit)],
+            "Fit check": verdict,
+            "Notes": list(fit.notes),
+        }
+    )
+    if report.replay:
+        click.echo("\nThe latest rewarded periods, each forecast from the records before it:\n")
+        _print_replay(report)
+    click.echo("\nTechnical details. The fit check's worst match of each kind:\n")
+    rows = [
+        (each.what, *(f"{x:.3f}" for x in (each.observed, each.simulated, each.allowed_miss)))
+        for each in fit.check.comparisons
     ]
-    for each in fit.check.comparisons:
-        verdict = "ok" if each.passed else "MISS"
-        lines.append(f"  {each.observed:9.3f} {each.simulated:9.3f}  {verdict:4}  {each.what}")
-    for name, score in (("held-out", fit.held_out), ("test", fit.test)):
-        if score:
-            lines += [
-                "",
-                f"Log-likelihood of {score.sets:,} {name} sets (higher is better): "
-                f"{score.fitted:.3f}, against {score.independent:.3f} for independent sites.",
-            ]
-    if len(report["models"]) > 2:
-        tried = ", ".join(f"{name} {score:.3f}" for name, score in report["models"].items())
-        lines.append(f"Held-out scores of the models tried: {tried}.")
-    if report["replay"]:
-        lines += ["", *_replay(report["replay"])]
-    lines += [*([""] if fit.notes else []), *(f"- {note}" for note in fit.notes)]
-    return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+    print_table(("Compared", "Records", "Fit", "May differ by"), rows)
+    print_facts(_technical(fit, report))
 
 
-def _replay(rows: list[dict[str, Any]]) -> list[str]:
-    def told(count: dict[str, float]) -> str:
-        return "{expected:,.0f} ({low:,.0f} to {high:,.0f})".format(**count)
+def _points(fit: "Fit", report: "FitReport") -> list[str]:
+    from qrgame.planning.wording import site_labels
 
-    width = max(6, *(len(row["period"]) for row in rows))
-    layout = f"  {{:{width}}} {{:>7}}  {{:24}} {{:>6}}  {{:22}} {{:>14}}"
-    lines = [
-        "The latest rewarded periods, each forecast (90% range) from the records before it. "
-        "Visits are those to rewarded sites:",
-        layout.format("period", "paid", "forecast", "visits", "forecast", "with no points"),
-    ]
-    for row in rows:
-        paid, visits = f"{row['paid']:,.0f}", f"{row['visited']:,}"
-        cells = paid, told(row["payout"]), visits, told(row["visits"])
-        lines.append(layout.format(row["period"], *cells, f"{row['without_rewards']:,.0f}"))
-    return lines
-
-
-def _weights(fit: "Fit") -> list[str]:
-    types = fit.game.to_dict().get("followers", [])
-    if len(types) > 8 or len({each.get("reward_weight") for each in types}) < 2:
-        return [_reward_weight(fit)]
-    listed = ", ".join("{reward_weight:.2g} ({share:.0%})".format(**each) for each in types)
-    return [_reward_weight(fit), f"By type, with its share of the crowd: {listed}."]
-
-
-def _reward_weight(fit: "Fit") -> str:
     if fit.reward_weight is None:
-        return "Reward weight: not learned."
-    text = f"Reward weight: {fit.reward_weight:.3g}"
-    if fit.interval is None:
-        return f"{text}."
-    low, high = fit.interval
-    text += f" (95% interval {low:.3g} to {high:.3g})."
-    if low <= 0 <= high:
-        return text
-    points, verb = math.log(2) / abs(fit.reward_weight), "double" if low > 0 else "halve"
-    return f"{text} About {points:.3g} points {verb} the odds of a visit."
+        return ["Their effect was not learned."]
+    if report.effect_unclear or not fit.reward_weight:
+        return ["The records show no clear effect."]
+    verb = "double" if fit.reward_weight > 0 else "halve"
+    text = f"About {_to_double(fit.reward_weight)} points {verb} the odds of a visit"
+    if fit.interval:
+        most, least = map(_to_double, sorted(fit.interval, key=abs))
+        text += f" (95% interval: {least} to {most})"
+    if not report.site_weights:
+        return [f"{text}."]
+    weights = sum(each.share * fit.game.reward_weight(each) for each in fit.game.types)
+    sites = sorted(zip(weights, site_labels(fit.game), strict=True), key=lambda x: -abs(x[0]))
+    easiest, hardest = (f"{_to_double(weight)} at {site}" for weight, site in (sites[0], sites[-1]))
+    return [f"{text}, on average.", f"Sites differ: it takes from {easiest} to {hardest}."]
+
+
+def _to_double(weight: float) -> str:
+    """The points that double or halve the odds."""
+    return f"{float(f'{math.log(2) / abs(weight):.2g}'):,.10g}"
+
+
+def _types(fit: "Fit") -> list[str]:
+    """How much keener than the average the keenest type is, if they differ."""
+    if fit.reward_weight is None:
+        return []
+    weights = [abs(fit.game.reward_weight(each).mean()) for each in fit.game.types]
+    mean = sum(each.share * weight for each, weight in zip(fit.game.types, weights, strict=True))
+    keenest = fit.game.types[weights.index(max(weights))]
+    if max(weights) < _KEEN * mean:
+        return []
+    times = max(weights) / mean
+    return [f"The keenest {keenest.share:.0%} respond {times:.1f} times as much as the average."]
+
+
+def _print_replay(report: "FitReport") -> None:
+    def ranged(count: "Predicted") -> str:
+        return f"{count.expected:,.0f} ({count.low:,.0f} to {count.high:,.0f})"
+
+    header = "Period", "Paid", "Forecast (90% range)", "Rewarded visits", "Forecast", "If no points"
+    rows = [
+        (
+            row.period,
+            f"{row.paid:,.0f}",
+            ranged(row.payout),
+            f"{row.visited:,}",
+            ranged(row.visits),
+            f"{row.without_rewards:,.0f}",
+        )
+        for row in report.replay or []
+    ]
+    print_table(header, rows)
+
+
+def _technical(fit: "Fit", report: "FitReport") -> dict[str, str | None]:
+    facts: dict[str, str | None] = {"Fitted as": f"--model {report.model}"}
+    if fit.reward_weight is not None:
+        interval = " (95% interval: {:.3g} to {:.3g})".format(*fit.interval) if fit.interval else ""
+        facts["Weight"] = f"a point adds {fit.reward_weight:.3g} to the log-odds{interval}"
+    if report.held_out and len(report.models) > 1:
+        which = "latest periods" if report.held_out["later_periods"] else "held-out visitors"
+        scores = ", ".join(f"{name} {score:.3f}" for name, score in report.models.items())
+        facts["Models"] = f"mean log-likelihood of the {which} (higher is better): {scores}"
+    if fit.test:
+        facts["Test"] = (
+            f"mean log-likelihood of {fit.test.sets:,} records (higher is better): this fit "
+            f"{fit.test.fitted:.3f}, the simplest model {fit.test.independent:.3f}"
+        )
+    return facts | {"Sampler": f"{report.sampler} (guarantee: {fit.guarantee})"}

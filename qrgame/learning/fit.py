@@ -1,38 +1,46 @@
 """From records to a game, with what is known of how good the fit is."""
 
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+import math
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.random import Generator
+from scipy.special import ndtri
 
 from qrgame.followers.crowd import within
 from qrgame.followers.forecast import Tabular
+from qrgame.game.fit_report import FitReport
 from qrgame.game.game import Game
 from qrgame.game.records import Records
 from qrgame.learning.check import Check, check_fit
 from qrgame.learning.data import Data, Frame
+from qrgame.learning.description import game_keys, model_in_words, notes_on, site_labels
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.game_keys import game_keys
-from qrgame.learning.interval import weight_margin
-from qrgame.learning.likelihood import Fitted, Form, Likelihood
-from qrgame.learning.notes import model_in_words, notes_on
-from qrgame.learning.outlook import outlook, replay
-from qrgame.learning.priors import SitePrior, Standardised, all_pairs, rough_utilities
-from qrgame.learning.search import Search
+from qrgame.learning.likelihood import Fitted, Form, Point
+from qrgame.learning.outlook import Outlook, outlook, replay
+from qrgame.learning.priors import SitePrior, Standardised, all_pairs
+from qrgame.learning.selection import Search, Trial
+from qrgame.learning.site_effects import SiteEffects
 from qrgame.learning.sums import Family
+from qrgame.learning.uncertainty import weight_margin
 from qrgame.paper.components import Panel, panels, save_figure
-from qrgame.paper.xor_cd import contrastive_divergence
+from qrgame.paper.xor_cd import Batch, contrastive_divergence
 from qrgame.results import Table
 from qrgame.runtime.arrays import Floats
-from qrgame.runtime.errors import InputError, OutOfReach
+from qrgame.runtime.deadline import seconds_left
+from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
 from qrgame.runtime.seeds import stream
+from qrgame.runtime.threads import one_blas_thread
 from qrgame.samplers.base import Guarantee, Sampler
+from qrgame.samplers.exact import ExactSampler
 from qrgame.samplers.selection import resolve
 
 MODELS = ("auto", "independent", "types", "given-size", "coupled")
-_UNFITTED_SITE_ERROR = 1.0
+_DRAWS_FOR_A_SET = 4
+_EFFORTS = 20_000, 100_000
+_FEWEST_SIMULATED = 5000
 
 
 class Score(NamedTuple):
@@ -54,11 +62,11 @@ class Fit(Tabular):
     game: Game
     """Use it only if `check.passed`."""
     reward_weight: float | None
-    """With several types of visitor, their mean by share of the visits."""
+    """Where types or sites have their own, their mean by share of the visits."""
     interval: tuple[float, float] | None
     """95%, for `reward_weight`."""
     held_out: Score | None
-    """On the fifth of the visitors that chose the model."""
+    """On the later periods, or the fifth of the visitors, that chose the model."""
     test: Score | None
     """On the test records, if any were given."""
     guarantee: Guarantee
@@ -79,14 +87,18 @@ class Fit(Tabular):
         save_figure(self._panels, path)
 
     def _figures(self) -> dict[str, Any]:
-        told = {
-            key: self.report[key] for key in ("status", "model_in_words", "visitors", "periods")
-        }
-        own = {key: getattr(self, key) for key in ("reward_weight", "interval", "guarantee")}
-        return told | own | {"notes": " ".join(self.notes)}
+        told = ("status", "model_in_words", "visitors", "periods")
+        own = ("reward_weight", "interval", "guarantee")
+        figures = {key: self.report[key] for key in told} | {key: getattr(self, key) for key in own}
+        return figures | {"notes": " ".join(self.notes)}
 
     def _tables(self) -> dict[str, Table]:
         return {key: _table(self.report[key]) for key in ("check", "replay")}
+
+    def _noting(self, note: str) -> "Fit":
+        notes = (*self.notes, note)
+        game = self.game.replace(fit=self.report | {"notes": list(notes)})
+        return replace(self, game=game, notes=notes)
 
 
 def _table(rows: list[dict[str, Any]]) -> Table:
@@ -98,15 +110,7 @@ def _table(rows: list[dict[str, Any]]) -> Table:
     return Table(columns.pop(next(iter(columns), ""), []), columns)
 
 
-class _Found(NamedTuple):
-    fitted: Fitted
-    simulated: Data
-    check: Check
-    scores: Floats | None
-    """Of the held-out sets."""
-    feature_weights: Floats | None = None
-
-
+@one_blas_thread()
 def learn(
     records: Records,
     *,
@@ -122,8 +126,8 @@ def learn(
 
     `model` is "independent", "types", "given-size" or "coupled"; "auto" chooses among them by
     held-out score. `test` is scored and never fitted. `paper` runs the paper's SGD, on `sampler`,
-    in place of the regularised fit. `effort` is the number of draws behind each gradient. Past
-    `time_limit` seconds it raises OutOfTime.
+    in place of the regularised fit. `effort` is the number of draws behind each gradient. At
+    `time_limit` seconds it gives the best model that has passed its check, or raises OutOfTime.
     """
     if not all(isinstance(each, Records) for each in (records, records if test is None else test)):
         raise InputError("records and test: give Records(...) or read_records(...)")
@@ -134,145 +138,220 @@ def learn(
     if test is not None and test.sites != records.sites:
         raise InputError("test: must have the same sites as the records, in the same order")
     if effort is None:
-        effort = min(max(4 * len(records.sets), 20_000), 100_000)
+        effort = int(np.clip(_DRAWS_FOR_A_SET * len(records.sets), *_EFFORTS))
     if effort < 1:
         raise InputError("effort: must be at least 1")
-    chosen = resolve(sampler)
-    if model == "auto" and chosen.name not in ("auto", "fastest", "exact"):
+    selector = resolve(sampler).for_paper() if paper else resolve(sampler)
+    if model == "auto" and not isinstance(selector.named, ExactSampler | None):
         model = "coupled"  # no other model has a use for that sampler
-    frame, rng = Frame.of(records), stream(seed)
-    data, unseen = frame.view(records), None if test is None else frame.view(test, levelled=False)
-    if unseen is not None and not len(unseen.sets):
-        raise InputError("test: none of its sets has a visit to a site in the records")
-    raw = np.zeros((0, len(records.sites))) if records.features is None else records.features
-    features = Standardised(raw, frame.sites)
+    rng = stream(seed)
+    frame = Frame.of(records)
+    data = frame.view(records)
+    if test is not None and frame.nonempty and not test.sets.any():
+        raise InputError("test: none of its sets has a visit, as all those in the records do")
+    features = Standardised.of(_features(records))
     # With mean rewards left free, shrinking the sites cannot drag the reward weight.
-    means = Standardised(frame.mean_rewards[None], np.arange(len(frame.sites))).columns
-    rough = rough_utilities(data.visits.sum(axis=0), len(data.sets))
+    free = np.c_[np.ones(frame.size), Standardised.of(frame.mean_rewards[None]).columns]
     with within(time_limit):
-        prior = SitePrior(*rough, np.c_[np.ones(len(means)), means], features.columns[frame.sites])
-        search = Search(Fitter(data, prior, chosen, effort, rng), data.held_out(rng))
-        names = np.array(records.period_names)[np.unique(data.periods)].tolist()
-        sites = [records.sites[site] for site in frame.sites]
-
-        def checked(fitted: Fitted, scores: Floats | None, weights: Floats | None = None) -> _Found:
-            made = fitted.simulate(data, max(effort, 5000), rng)
-            check = check_fit(data, made, fitted.sums.variance, sites, names)
-            return _Found(fitted, made, check, scores, weights)
-
-        if paper:
-            found = checked(*_as_published(search, raw[:, frame.sites]))
-        else:
-            found = _best(search, model, checked)
-        return _described(records, test, unseen, search, found, features, names)
+        prior = SitePrior(frame, free, features.columns)
+        fitter = Fitter(prior, features.columns, selector, effort, rng)
+        search = Search(fitter, data, model, rng, site_weights=not paper)
+        job = _Job(records, test, search, features, seed)
+        return job.as_published() if paper else job.best()
 
 
-def _best(search: Search, model: str, checked: Callable[[Fitted, Floats], _Found]) -> _Found:
-    """The best model that passes the check, or else the best."""
-    failed = []
-    for trial in search.ranked(model):
+def _features(records: Records) -> Floats:
+    return np.zeros((0, len(records.sites))) if records.features is None else records.features
+
+
+@dataclass(frozen=True)
+class _Job:
+    """One call of `learn`."""
+
+    records: Records
+    test: Records | None
+    search: Search
+    features: Standardised
+    seed: int
+
+    @property
+    def periods(self) -> list[str]:
+        return [self.records.period_names[k] for k in np.unique(self.search.data.periods)]
+
+    def best(self) -> Fit:
+        """The best model that passes the check, or else the best."""
+        kept: list[Fit] = []
+
+        def keep(leader: Trial) -> None:
+            """Under a time limit, there must always be a finished answer."""
+            if seconds_left() < math.inf and (fit := self._finished(leader)) and fit.check.passed:
+                kept[:] = [fit]
+
+        failed = []
         try:
-            found = checked(search.final(trial), trial.scores)
+            for trial in self.search.ranked(keep):
+                if fit := self._finished(trial):
+                    if fit.check.passed:
+                        return fit
+                    failed.append(fit)
+        except OutOfTime:
+            if not kept:
+                raise
+            return kept[0]._noting("The time limit ended the search: this is the best so far.")
+        return failed[0]
+
+    def _finished(self, trial: Trial) -> Fit | None:
+        """This has a stream of its own, so that it changes nothing in the search."""
+        rng = stream(self.seed, 1)
+        try:
+            fitted, effects = self.search.final(trial, rng)
         except OutOfReach:
-            search.limited = True
-            continue
-        if found.check.passed:
-            return found
-        failed.append(found)
-    plain = search.independent
-    return failed[0] if failed else checked(search.final(plain), plain.scores)
+            self.search.limited = True
+            return None
+        return self._described(fitted, effects, trial.scores, rng)
 
+    def as_published(self) -> Fit:
+        search = self.search
+        scores = None
+        if search.held.any():
+            fitted = self._xor_cd(search.train)[0]
+            scores = search.scored(fitted).scores if fitted.sums.normalised else None
+        fitted, feature_weights = self._xor_cd(search.data)
+        effects = SiteEffects.none(fitted.data)
+        return self._described(fitted, effects, scores, search.rng, feature_weights)
 
-def _as_published(search: Search, features: Floats) -> tuple[Fitted, Floats | None, Floats]:
-    fitter, scores = search.fitter, None
-    form = Form(Family(all_pairs(features.shape[1]), search.family.nonempty))
-
-    def run(data: Data) -> tuple[Fitted, Floats]:
-        point, weights = contrastive_divergence(
-            data, form.family, features, fitter.sampler, fitter.rng
+    def _xor_cd(self, data: Data) -> tuple[Fitted, Floats]:
+        """The fit to these sets, and its feature weights."""
+        fitter = self.search.fitter
+        size = data.frame.size
+        unit = data.frame.reward_unit or 0.0
+        family = Family(all_pairs(size), data.frame.nonempty)
+        sheets = data.sheets[data.schemes]
+        batches = []
+        for sheet in np.unique(sheets):
+            own = data.take(sheets == sheet)
+            scheme = own.schemes[0]
+            sets = own.visits.astype(bool).toarray()
+            batches.append(Batch(sets, unit * data.posted[scheme], data.closures[scheme]))
+        blank = family.model(np.zeros(size), np.zeros(len(family.graph.pairs)))
+        features = _features(self.records)
+        found = contrastive_divergence(blank, batches, features, fitter.sampler, fitter.rng)
+        point = Point(
+            utilities=found.model.linear[None],
+            weights=np.array([unit * found.reward_weight]),
+            levels=np.zeros(data.levels.max() + 1),
+            couplings=found.model.couplings,
+            prevalence=np.zeros((2, 1)),
         )
-        likelihood = Likelihood(data, fitter.prior, form, point)
-        return Fitted(likelihood, likelihood.start, fitter.sums(data, form, point, True)), weights
+        return fitter.at(data, Form(family), point, normalise=True), found.feature_weights
 
-    if search.held.any() and (fitted := run(search.train)[0]).sums.normalised:
-        scores = search.scored(fitted).scores
-    fitted, weights = run(fitter.data)
-    return fitted, scores, weights
+    def _described(
+        self,
+        fitted: Fitted,
+        effects: SiteEffects,
+        scores: Floats | None,
+        rng: Generator,
+        published_weights: Floats | None = None,
+    ) -> Fit:
+        """The paper's fit brings its own feature weights, and is no optimum: it has no interval."""
+        records = self.records
+        search = self.search
+        data = fitted.data
+        unit = data.frame.reward_unit
+        simulated = fitted.simulate(data, max(search.fitter.effort, _FEWEST_SIMULATED), rng)
+        check = check_fit(fitted, effects, simulated, site_labels(records), self.periods)
+
+        interval = None
+        error = 0.0
+        solved = True
+        replayed = []
+        if unit and published_weights is None:
+            margin, solved = weight_margin(fitted, effects)
+            interval = (fitted.weight - margin) / unit, (fitted.weight + margin) / unit
+            error = margin / ndtri(0.975) / max(abs(fitted.weight), 1e-6)
+            replayed = replay(search.fitter, fitted, error, self.periods)
+        ahead = outlook(fitted, effects, error)
+        feature_weights = published_weights
+        if feature_weights is None:
+            utilities = fitted.likelihood.split(fitted.coordinates).sites
+            feature_weights = search.fitter.prior.feature_weights(utilities) * self.features.scales
+        keys = game_keys(records, fitted, ahead, feature_weights)
+
+        held_out = _score(scores, search.independent.scores)
+        tested = _score(self._test_scores(fitted, ahead, rng), self._plain_test_scores(rng))
+        types = len(keys["followers"]) if "followers" in keys else 1
+        report = FitReport(
+            status="passed" if check.passed else "failed",
+            sets=len(data),
+            visitors=len(np.unique(data.visitors)),
+            periods=len(self.periods),
+            model=fitted.form.name,
+            types=types,
+            model_in_words=model_in_words(fitted.form, types, rewarded=bool(unit)),
+            models=search.best_scores(),
+            reward_weight_interval=interval,
+            site_weights=effects.own_weights,
+            most_rewards=None if records.rewards is None else _most_rewards(records),
+            converged=fitted.converged and solved,
+            pairs=len(fitted.point.couplings),
+            ridge=fitted.form.ridge or None,
+            limited_by_reach=search.limited,
+            sampler=fitted.sums.sampler,
+            guarantee=fitted.sums.guarantee,
+            held_out=held_out and held_out._asdict() | {"later_periods": search.by_period},
+            test=tested and tested._asdict(),
+            check=[asdict(each) | {"passed": each.passed} for each in check.comparisons],
+            replay=replayed,
+            uncertainty=ahead.uncertainty,
+        )
+        notes = list(notes_on(records, self.test, search, report))
+        return Fit(
+            game=Game(**keys, fit=report.model_dump(mode="json") | {"notes": notes}),
+            reward_weight=fitted.weight / unit if unit else None,
+            interval=interval,
+            held_out=held_out,
+            test=tested,
+            guarantee=fitted.sums.guarantee,
+            notes=tuple(notes),
+            check=check,
+            _panels=_panels(data, simulated, rng),
+        )
+
+    def _test_scores(self, fitted: Fitted, ahead: Outlook, rng: Generator) -> Floats | None:
+        """Of each test set in the game as it is written, if the sampler gives log Z."""
+        if self.test is None:
+            return None
+        unseen = fitted.data.frame.view(self.test, levelled=False)
+        unseen = replace(unseen, multipliers=fitted.data.multipliers)
+        fitter = replace(self.search.fitter, rng=rng)
+        sums = fitter.sums(unseen, fitted.form, ahead.point, normalise=True)
+        return fitted.scores(unseen, sums, ahead.point, ahead.mix) if sums.normalised else None
+
+    def _plain_test_scores(self, rng: Generator) -> Floats | None:
+        if self.test is None:
+            return None
+        plain = self.search.plain
+        return self._test_scores(plain, outlook(plain, SiteEffects.none(plain.data), 0.0), rng)
 
 
-def _described(
-    records: Records,
-    test: Records | None,
-    unseen: Data | None,
-    search: Search,
-    found: _Found,
-    features: Standardised,
-    periods: list[str],
-) -> Fit:
-    fitter, fitted, check = search.fitter, found.fitted, found.check
-    data, paper = fitter.data, found.feature_weights is not None
-    weight = interval = tested = None
-    converged, error, replayed = {"fit": fitted.converged}, 0.0, []
-    if unit := data.frame.reward_unit:
-        weight = float(fitted.visit_shares @ fitted.point.weights / unit)
-        if not paper:
-            margin, converged["interval"] = weight_margin(fitted)
-            interval = weight - margin / unit, weight + margin / unit
-            error = margin / 1.96 / max(unit * abs(weight), 1e-6)
-            replayed = replay(fitter, fitted, error, periods)
-    ahead = outlook(fitted, error)
-    notes = notes_on(records, features, interval, search, converged, replayed)
-    if test is not None and unseen is not None:
-        both = fitted, search.final(search.independent)
-        tested = _score(*(_test_scores(fitter, each, unseen) for each in both))
-        notes += [f"Test sets: {note}" for note in test.notes if note not in notes]
-        if left := len(test.sets) - len(unseen.sets):
-            notes.append(f"Test sets with no visit to a fitted site were not scored: {left}.")
-    keys = game_keys(records, fitted, ahead, features, found.feature_weights)
-    held_out = _score(found.scores, search.independent.scores)
-    errors = np.full(len(records.sites), _UNFITTED_SITE_ERROR)
-    errors[data.frame.sites] = ahead.uncertainty.sites
-    types = len(keys.get("followers", [0]))
-    report: dict[str, Any] = {
-        "status": "passed" if check.passed else "failed",
-        "sets": len(data.sets),
-        "visitors": len(np.unique(data.visitors)),
-        "periods": len(periods),
-        "model": fitted.form.name,
-        "types": types,
-        "model_in_words": model_in_words(fitted.form, types),
-        "models": {name: float(t.scores.mean()) for name, t in search.tried.items() if held_out},
-        "reward_weight_interval": interval and list(interval),
-        "most_rewards": None if records.rewards is None else records.rewards.max(axis=0).tolist(),
-        "converged": all(converged.values()),
-        "pairs": len(fitted.point.couplings),
-        "ridge": fitted.form.ridge or None,
-        "limited_by_reach": search.limited,
-        "sampler": fitted.sums.sampler,
-        "guarantee": fitted.sums.guarantee,
-        "held_out": held_out and held_out._asdict(),
-        "test": tested and tested._asdict(),
-        "check": [asdict(each) | {"passed": each.passed} for each in check.comparisons],
-        "replay": replayed,
-        "uncertainty": ahead.uncertainty.model_dump() | {"sites": errors.tolist()},
-        "notes": notes,
-    }
-    game, shown = Game(**keys, fit=report), panels(data, found.simulated, fitter.rng)
-    guarantee = fitted.sums.guarantee
-    return Fit(game, weight, interval, held_out, tested, guarantee, tuple(notes), check, shown)
-
-
-def _test_scores(fitter: Fitter, fitted: Fitted, unseen: Data) -> Floats | None:
-    """The log-likelihood of each set in the game as it is written, if the sampler gives log Z."""
-    ahead = outlook(fitted, 0.0)
-    point = fitted.point._replace(levels=np.array([ahead.level]))
-    sums = fitter.sums(unseen, fitted.form, point, normalise=True)
-    logs = sums(point.parameters(unseen)).log_partitions
-    mix = fitted.mix(ahead.weights, logs.shape[1])
-    return fitted.log_chances(unseen, logs, point, mix) if sums.normalised else None
+def _most_rewards(records: Records) -> list[float]:
+    """Of those that somebody could have met."""
+    assert records.rewards is not None
+    periods = np.unique(records.periods)
+    is_open = True if records.closed is None else ~records.closed[periods]
+    return (records.rewards[periods] * is_open).max(axis=0).tolist()
 
 
 def _score(fitted: Floats | None, independent: Floats | None) -> Score | None:
     if fitted is None or independent is None or not len(fitted):
         return None
     return Score(len(fitted), float(fitted.mean()), float(independent.mean()))
+
+
+def _panels(data: Data, simulated: Data, rng: Generator) -> tuple[Panel, ...]:
+    totals = np.full(len(data.levels), data.frame.mean_rewards.sum())
+    if data.frame.reward_unit:
+        totals = data.frame.reward_unit * data.posted.sum(axis=1)
+    return panels(
+        data.visits, totals[data.schemes], simulated.visits, totals[simulated.schemes], rng
+    )

@@ -1,4 +1,8 @@
-"""The penalised likelihood of a crowd model.
+"""The penalised likelihood of a crowd: a finite mixture of logit models over sets.
+
+A visitor of type t, in a period with rewards r, chooses the set x with probability proportional to
+
+    exp((utilities_t + weight_t multipliers r + level) . x + couplings . pairs(x))
 
 A *point* holds each type's own parameters. *Coordinates* hold what the types share and how each
 departs from it, with a site's utility taken at its mean reward and with the other sites at their
@@ -13,17 +17,29 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from numpy.typing import ArrayLike
+from scipy import sparse
+from scipy.special import log_softmax, logit, logsumexp, softmax
 
 from qrgame.learning.data import Data, summing
-from qrgame.learning.priors import VAGUE, SitePrior, rough_utilities
+from qrgame.learning.priors import VAGUE, SitePrior
 from qrgame.learning.sums import Family, Parameters, Sums, Totals, pick
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.deadline import check_deadline
 
-# Prior standard deviations: of a period's level, and of how a type departs from the crowd.
-_LEVEL, _KEENNESS, _RESPONSE, _PREVALENCE = 1.0, 2.0, 1.0, 3.0
-_TASTE, _TAILS = 0.7, 2
-"""The scale of a type's own taste for a site, and its degrees of freedom."""
+_PRIOR_DEVIATIONS = {
+    "weight": VAGUE,
+    "levels": 1.0,
+    "intercepts": 2.0,
+    "responses": 1.0,
+    "prevalence": 3.0,
+}
+"""In log-odds, with rewards in the frame's unit: wide enough to bind only where data are scarce."""
+_TASTE_SCALE = 0.7
+_TASTE_DEGREES = 2
+"""Most tastes are slight and a few are strong, so their prior is Student's t."""
+_HALF_LIFE = 3.0
+"""In periods, of a set's say in who the next period's visitors are."""
 _SIMULATED_CELLS = 100_000_000
 
 
@@ -36,14 +52,18 @@ class Form(NamedTuple):
     tastes: bool = False
     """Whether each type has its own taste for each site."""
     responses: bool = False
-    """Whether each type has its own reward weight, and a visitor keeps one type throughout."""
+    """Whether each type has its own reward weight."""
+    lasting: bool = False
+    """Whether a visitor keeps one type throughout."""
     ridge: float = 0.0
 
     @property
     def name(self) -> str:
         if len(self.family.graph.pairs):
             return "coupled"
-        return "given-size" if self.given_size else "types" if self.types > 1 else "independent"
+        if self.given_size:
+            return "given-size"
+        return "types" if self.types > 1 else "independent"
 
 
 class Point(NamedTuple):
@@ -58,19 +78,28 @@ class Point(NamedTuple):
     def parameters(self, data: Data) -> Parameters:
         """Of each type in each scheme, a scheme at a time."""
         shared = self.levels[data.levels, None] + data.closures
-        fields = self.utilities + self.weights[:, None] * data.posted[:, None] + shared[:, None]
-        return Parameters(fields.reshape(-1, self.utilities.shape[1]), self.couplings)
+        fields = self.utilities + self.weights[:, None] * data.felt[:, None] + shared[:, None]
+        return Parameters(fields.reshape(-1, data.frame.size), self.couplings)
 
     def of_types(self, types: Ints) -> "Point":
-        own = self.utilities[types], self.weights[types]
-        return Point(*own, self.levels, self.couplings, self.prevalence[:, types])
+        return self._replace(
+            utilities=self.utilities[types],
+            weights=self.weights[types],
+            prevalence=self.prevalence[:, types],
+        )
 
-    def log_chances(self, data: Data, log_partitions: Floats) -> Floats:
-        """Of each set for each type, but for the couplings' part of its utility."""
-        logs = log_partitions.reshape(len(data.levels), len(self.weights), -1)
-        level = self.levels[data.set_levels] * data.sizes
-        own = data.visits @ self.utilities.T + data.payouts[:, None] * self.weights
-        return own + level[:, None] - logs[data.schemes, :, data.sizes * (logs.shape[2] > 1)]
+    def at_level(self, level: float) -> "Point":
+        return self._replace(levels=np.full(len(self.levels), level))
+
+    def log_chances(self, data: Data, form: Form, log_partitions: Floats) -> Floats:
+        """Of each set, for each type."""
+        logs = log_partitions.reshape(len(data.levels), form.types, -1)
+        shared = self.levels[data.set_levels] * data.sizes
+        if len(self.couplings):
+            couplings = form.family.upper_triangle(self.couplings)
+            shared = shared + (data.visits * (data.visits @ couplings)).sum(axis=1)
+        own = data.visits @ self.utilities.T + np.outer(data.earned(data.felt), self.weights)
+        return own + shared[:, None] - logs[data.schemes, :, data.sizes * form.given_size]
 
 
 class Coordinates(NamedTuple):
@@ -78,7 +107,8 @@ class Coordinates(NamedTuple):
     weight: Floats
     levels: Floats
     couplings: Floats
-    keenness: Floats
+    intercepts: Floats
+    """How much more each type visits. It, `responses` and `tastes` are random effects."""
     responses: Floats
     prevalence: Floats
     tastes: Floats
@@ -87,105 +117,154 @@ class Coordinates(NamedTuple):
         return np.concatenate(self, axis=None)
 
 
-def normalised(logs: Floats) -> tuple[Floats, Floats]:
-    """Each row's log-sum-exp, and its softmax."""
-    tops = logs.max(axis=1, keepdims=True)
-    chances = np.exp(logs - tops)
-    totals = chances.sum(axis=1, keepdims=True)
-    return (tops + np.log(totals))[:, 0], chances / totals
+class Groups:
+    """The sets that must be of one type, summed: all that the likelihood needs of the data."""
+
+    def __init__(self, data: Data, form: Form) -> None:
+        self.labels = data.clusters if form.lasting else np.arange(len(data))
+        if form.types == 1:
+            self.labels = np.zeros(len(data), dtype=np.int64)
+        members = summing(self.labels)
+        self.visits = members @ data.visits
+        self.by_site = self.visits.T.tocsr()
+        self.earned = members @ data.earned(data.felt)
+        self.columns = data.frame.largest + 1 if form.given_size else 1
+        cells = data.schemes * self.columns + data.sizes * form.given_size
+        self.by_cell = summing(cells, len(data.levels) * self.columns) @ members.T
+        """A cell is a scheme and, where sizes are given, a size."""
+        self.cells = self.by_cell.T.tocsr()
+        activity = np.log((members @ data.sizes + 1) / (members.sum(axis=1) + 1))
+        # Where sizes are not given, they are what the types have to explain.
+        activity = (activity - activity.mean()) * form.given_size
+        self.design = np.column_stack([np.ones(len(activity)), activity])
+        if not form.given_size:
+            self.design = np.array([[1.0, 0.0]])
 
 
 class Likelihood:
     def __init__(
         self, data: Data, prior: SitePrior, form: Form, start: Point | None = None
     ) -> None:
-        self.data, self.prior, self.form, self.types = data, prior, form, form.types
-        frame, graph, types = data.frame, form.family.graph, self.types
-        self.groups = data.clusters if form.responses else np.arange(len(data.sets))
-        """The sets that must be of one type."""
-        self._by_group, self._by_site = summing(self.groups), data.visits.T.tocsr()
-        self._by_level = summing(data.levels)
-        self._level_visits = np.bincount(data.set_levels, data.sizes, self._by_level.shape[0])
-        lengths = np.bincount(self.groups)
-        activity = np.log((self._by_group @ data.sizes + 1) / (lengths + 1))
-        # Where sizes are not given, they are what the types have to explain.
-        self._design = np.c_[np.ones(len(lengths)), (activity - activity.mean()) * form.given_size]
-        columns = frame.largest + 1 if form.given_size else 1
-        cells = data.schemes * columns + data.sizes * form.given_size
-        self._by_cell, self._together = summing(cells, len(data.levels) * columns), np.zeros(0)
-        if len(graph.pairs):
-            self._together = (self._by_site @ data.visits)[tuple(graph.pairs.T)]
-        self._means = frame.mean_rewards / (frame.reward_unit or np.inf)
+        self.data = data
+        self.prior = prior
+        self.form = form
+        self.groups = Groups(data, form)
+        self.cells_evaluated = 0
+        """A count of the work that `loss` has done."""
+        frame = data.frame
+        pairs = form.family.graph.pairs
+        levels = data.levels.max() + 1
+        self._level_visits = np.bincount(data.set_levels, data.sizes, levels)
+        self._pair_visits = np.zeros(0)
+        if len(pairs):
+            self._pair_visits = (data.visits.T @ data.visits)[tuple(pairs.T)]
+        self._mean_rewards = data.multipliers * frame.mean_rewards / (frame.reward_unit or np.inf)
         # Types with the same tastes agree where rewards are nearest to zero.
-        self._least = np.clip(0, data.posted.min(axis=0), data.posted.max(axis=0))
-        self._partners = frame.rates[graph.pairs[:, ::-1]]
-        self._shapes = [graph.size, 1, data.levels.max() + 1, len(graph.pairs), types, types]
-        self._shapes += [(2, types), (types, graph.size)]
-        self._ends = np.cumsum([0, *map(np.prod, self._shapes)]).tolist()
-        many = float(types > 1)
-        free = [1, bool(frame.reward_unit), not form.given_size, 1, many * (not form.given_size)]
-        self._free = self.filled(*free, many * form.responses, many, many * form.tastes)
-        self.start = self._coordinates(start)
-        # Most tastes are slight and a few are strong: this is one EM step for a Student prior.
-        tastes = (_TAILS + 1) / (_TAILS * _TASTE**2 + self.split(self.start).tastes ** 2)
-        others = np.array([VAGUE, _LEVEL, _KEENNESS, _RESPONSE, _PREVALENCE]) ** -2
-        self.precisions = self.filled(0, *others[:2], form.ridge, *others[2:], tastes)
+        self._least_rewards = np.clip(0, data.felt.min(axis=0), data.felt.max(axis=0))
+        self._partner_rates = frame.rates[pairs[:, ::-1]]
+        self._zero = Coordinates(
+            sites=np.zeros(frame.size),
+            weight=np.zeros(1),
+            levels=np.zeros(levels),
+            couplings=np.zeros(len(pairs)),
+            intercepts=np.zeros(form.types),
+            responses=np.zeros(form.types),
+            prevalence=np.zeros((2, form.types)),
+            tastes=np.zeros((form.types, frame.size)),
+        )
+        self._ends = np.cumsum([0, *(block.size for block in self._zero)]).tolist()
+        several = form.types > 1
+        self._free = self.filled(
+            sites=True,
+            weight=bool(frame.reward_unit),
+            levels=not form.given_size,
+            couplings=True,
+            intercepts=several and not form.given_size,
+            responses=several and form.responses,
+            prevalence=several,
+            tastes=several and form.tastes,
+        )
+        self.start = self.filled(sites=logit(frame.rates)) if start is None else self.nearest(start)
+        # This is one EM step for the Student prior.
+        spread = _TASTE_DEGREES * _TASTE_SCALE**2 + self.split(self.start).tastes ** 2
+        precisions = self.filled(
+            tastes=(_TASTE_DEGREES + 1) / spread,
+            **{name: deviation**-2 for name, deviation in _PRIOR_DEVIATIONS.items()},
+        )
+        # A habit repeats its evidence. Unless the prior weighs as much, it passes for a type that
+        # is set in its ways, which takes a larger reward weight to move.
+        if several and frame.reward_unit and not form.lasting:
+            precisions *= data.dependence
+        self.precisions = precisions + self.filled(couplings=form.ridge)
 
-    def filled(self, *blocks: object) -> Floats:
-        """Flat coordinates, from a number or an array for each block."""
-        return np.concatenate(list(map(np.full, self._shapes, blocks)), axis=None, dtype=float)
+    def filled(self, **blocks: ArrayLike) -> Floats:
+        """Flat coordinates, from a number or an array for each block that is not zero."""
+        given = {name: getattr(self._zero, name) + value for name, value in blocks.items()}
+        return self._zero._replace(**given).flat()
 
     def split(self, flat: Floats) -> Coordinates:
-        blocks = zip(self._ends, self._ends[1:], self._shapes, strict=False)
-        return Coordinates(*(flat[start:end].reshape(shape) for start, end, shape in blocks))
+        blocks = zip(self._ends, self._ends[1:], self._zero, strict=False)
+        return Coordinates(*(flat[start:end].reshape(like.shape) for start, end, like in blocks))
 
-    def _coordinates(self, point: Point | None) -> Floats:
-        """Those of this point, or of the nearest that the form allows; with none, a rough start."""
-        if point is None:
-            rough = rough_utilities(self._by_site.sum(axis=1), len(self.data.sets))[0]
-            return self.filled(rough, 0, 0, 0, 0, 0, 0, 0)
+    def nearest(self, point: Point) -> Floats:
+        """The coordinates of this point, or of the nearest that the form allows."""
         weight = point.weights.mean()
-        flat = self.filled(0, weight, *point[2:4], 0, point.weights - weight, point.prevalence, 0)
-        flat *= self._free
-        at, left = self.split(flat), point.utilities - self.point(flat).utilities
-        at.sites[:] = normalised(point.prevalence)[1][0] @ left
-        at.keenness[:] = (left - at.sites).mean(axis=1)
-        at.tastes[:] = left - at.sites - at.keenness[:, None]
-        return flat * self._free
+        flat = self._free * self.filled(
+            weight=weight,
+            levels=point.levels,
+            couplings=point.couplings,
+            responses=point.weights - weight,
+            prevalence=point.prevalence,
+        )
+        left = point.utilities - self.point(flat).utilities
+        sites = softmax(point.prevalence[0]) @ left
+        intercepts = (left - sites).mean(axis=1)
+        tastes = left - sites - intercepts[:, None]
+        return flat + self._free * self.filled(sites=sites, intercepts=intercepts, tastes=tastes)
 
     def point(self, flat: Floats) -> Point:
-        at, graph = self.split(flat), self.form.family.graph
-        lent = np.bincount(
-            graph.pairs.ravel(), (at.couplings[:, None] * self._partners).ravel(), graph.size
-        )
-        own = at.tastes + at.keenness[:, None] - at.responses[:, None] * self._least
-        utilities = at.sites - at.weight * self._means - lent + own
-        return Point(utilities, at.weight + at.responses, at.levels, at.couplings, at.prevalence)
+        at = self.split(flat)
+        graph = self.form.family.graph
+        lent = (at.couplings[:, None] * self._partner_rates).ravel()
+        shared = at.sites - at.weight * self._mean_rewards
+        shared -= np.bincount(graph.pairs.ravel(), lent, graph.size)
+        own = at.tastes + at.intercepts[:, None] - at.responses[:, None] * self._least_rewards
+        return Point(shared + own, at.weight + at.responses, at.levels, at.couplings, at.prevalence)
 
-    def _back(self, slope: Point) -> Floats:
+    def _chain_rule(self, slope: Point) -> Floats:
         """A gradient in the point, as one in the coordinates."""
-        sites, pairs = slope.utilities.sum(axis=0), self.form.family.graph.pairs
+        sites = slope.utilities.sum(axis=0)
+        lent = sites[self.form.family.graph.pairs] * self._partner_rates
         return Coordinates(
-            sites,
-            slope.weights.sum(keepdims=True) - sites @ self._means,
-            slope.levels,
-            slope.couplings - (sites[pairs] * self._partners).sum(axis=1),
-            slope.utilities.sum(axis=1),
-            slope.weights - slope.utilities @ self._least,
-            slope.prevalence,
-            slope.utilities,
+            sites=sites,
+            weight=slope.weights.sum(keepdims=True) - sites @ self._mean_rewards,
+            levels=slope.levels,
+            couplings=slope.couplings - lent.sum(axis=1),
+            intercepts=slope.utilities.sum(axis=1),
+            responses=slope.weights - slope.utilities @ self._least_rewards,
+            prevalence=slope.prevalence,
+            tastes=slope.utilities,
         ).flat()
 
-    def classify(self, point: Point, log_partitions: Floats) -> tuple[float, Floats, Floats]:
-        """The log-likelihood, and each group's chance of each type after and before its sets."""
-        logs = self._by_group @ point.log_chances(self.data, log_partitions)
-        value = point.couplings @ self._together
-        if self.types == 1:
-            return value + logs.sum(), np.ones_like(logs), np.ones_like(logs)
-        odds = self._design[: None if self.form.given_size else 1] @ point.prevalence
-        scale, before = normalised(odds)
-        totals, after = normalised(logs + (odds - scale[:, None]))
-        return value + totals.sum(), after, before
+    def log_prior(self, point: Point) -> Floats:
+        """Each group's log-chance of each type, before its sets are seen."""
+        return log_softmax(self.groups.design @ point.prevalence, axis=1)
+
+    def classify(self, point: Point, log_partitions: Floats) -> tuple[float, Floats]:
+        """The log-likelihood, and each group's chance of each type given its sets."""
+        groups = self.groups
+        by_type = log_partitions.reshape(len(self.data.levels), self.form.types, -1)
+        by_cell = by_type.transpose(0, 2, 1).reshape(-1, self.form.types)
+        joint = groups.visits @ point.utilities.T - groups.cells @ by_cell
+        joint += np.outer(groups.earned, point.weights) + self.log_prior(point)
+        posterior = log_softmax(joint, axis=1)
+        shared = point.levels @ self._level_visits + point.couplings @ self._pair_visits
+        return shared + np.sum(joint[:, 0] - posterior[:, 0]), np.exp(posterior)
+
+    def counts(self, posterior: Floats) -> Floats:
+        """Of the sets, by scheme, type and column."""
+        shape = len(self.data.levels), self.groups.columns, self.form.types
+        return (self.groups.by_cell @ posterior).reshape(shape).transpose(0, 2, 1)
 
     def loss(
         self, flat: Floats, sums: Callable[[Parameters], Totals], known: Floats | None = None
@@ -195,43 +274,55 @@ class Likelihood:
         With the groups' types `known`, the gradient is that of the likelihood given those.
         """
         check_deadline()
-        data, point, pull = self.data, self.point(flat), self.pull(flat)
-        logs, expected, effective = sums(point.parameters(data))
-        value, after, before = self.classify(point, logs)
-        after = after if known is None else known
-        shares, schemes, columns = after[self.groups], len(data.levels), logs.shape[1]
-        counts = (self._by_cell @ shares).reshape(schemes, columns, -1).transpose(0, 2, 1)
-        visits, together = expected(counts.reshape(-1, columns))
-        visits = visits.reshape(schemes, self.types, -1)
+        data = self.data
+        groups = self.groups
+        point = self.point(flat)
+        totals = sums(point.parameters(data))
+        value, posterior = self.classify(point, totals.log_partitions)
+        self.cells_evaluated += totals.cells + 2 * posterior.size + flat.size
+        if known is not None:
+            posterior = known
+        visits, pair_visits = totals.expected(self.counts(posterior).reshape(-1, groups.columns))
+        visits = visits.reshape(len(data.levels), self.form.types, -1)
+        surplus = np.exp(self.log_prior(point)) - posterior
+        if len(groups.design) == 1:
+            surplus = surplus.sum(axis=0, keepdims=True)
         slope = Point(
-            visits.sum(axis=0) - (self._by_site @ shares).T,
-            np.einsum("sti,si->t", visits, data.posted) - data.payouts @ shares,
-            self._by_level @ visits.sum(axis=(1, 2)) - self._level_visits,
-            together - self._together,
-            self._design.T @ (before - after),
+            utilities=visits.sum(axis=0) - (groups.by_site @ posterior).T,
+            weights=np.einsum("sti,si->t", visits, data.felt) - groups.earned @ posterior,
+            levels=np.bincount(data.levels, visits.sum(axis=(1, 2))) - self._level_visits,
+            couplings=pair_visits - self._pair_visits,
+            prevalence=groups.design.T @ surplus,
         )
-        return float(pull @ flat / 2 - value), self._free * (self._back(slope) + pull), effective
+        pull = self.pull(flat)
+        gradient = self._free * (self._chain_rule(slope) + pull)
+        return float(pull @ flat / 2 - value), gradient, totals.effective
 
     def pull(self, flat: Floats) -> Floats:
-        pull, size = self.precisions * flat, self._ends[1]
+        """The gradient of the penalty."""
+        pull = self.precisions * flat
+        size = self.data.frame.size
         pull[:size] = self.prior.precision_times(flat[:size])
         return pull
 
-    def scales(self, shares: Floats) -> Floats:
-        """Each coordinate's rough standard error, given each set's chance of each type."""
-        data, count, pairs = self.data, len(self.data.sets), self.form.family.graph.pairs
-        spread, totals = data.frame.rates * (1 - data.frame.rates), shares.sum(axis=0)[:, None]
-        visits = (self._by_site @ shares).T + data.frame.rates
-        own = visits * (1 - visits / (totals + 1))
+    def scales(self, posterior: Floats) -> Floats:
+        """Each coordinate's rough standard error, or zero if it is held fixed."""
+        data = self.data
+        rates = data.frame.rates
+        spread = rates * (1 - rates)
+        sets = self.counts(posterior).sum(axis=(0, 2))
+        visits = (self.groups.by_site @ posterior).T + rates
+        own = visits * (1 - visits / (sets[:, None] + 1))
+        squares = len(posterior) * (self.groups.design**2).mean(axis=0)
         information = self.filled(
-            count * spread + self.prior.precisions,
-            count * data.shares @ (data.posted - self._means) ** 2 @ spread,
-            count * np.bincount(data.levels, data.shares) * spread.sum(),
-            count * spread[pairs].prod(axis=1),
-            own.sum(axis=1),
-            own @ (data.shares @ (data.posted - self._least) ** 2),
-            (self._design**2).sum(axis=0)[:, None] * totals.T / count / 2,
-            own,
+            sites=len(data) * spread + self.prior.precisions,
+            weight=data.counts @ (data.felt - self._mean_rewards) ** 2 @ spread,
+            levels=np.bincount(data.levels, data.counts) * spread.sum(),
+            couplings=len(data) * spread[self.form.family.graph.pairs].prod(axis=1),
+            intercepts=own.sum(axis=1),
+            responses=own @ (data.counts @ (data.felt - self._least_rewards) ** 2) / len(data),
+            prevalence=np.outer(squares, sets) / len(data) / 2,
+            tastes=own,
         )
         return self._free * (information + self.precisions + 1e-9) ** -0.5
 
@@ -244,80 +335,120 @@ class Fitted:
     """Good at the coordinates."""
     converged: bool = True
 
-    @cached_property
-    def point(self) -> Point:
-        return self.likelihood.point(self.coordinates)
+    @property
+    def data(self) -> Data:
+        return self.likelihood.data
 
     @property
     def form(self) -> Form:
         return self.likelihood.form
 
     @cached_property
+    def point(self) -> Point:
+        return self.likelihood.point(self.coordinates)
+
+    @cached_property
     def log_partitions(self) -> Floats:
-        return self.sums(self.point.parameters(self.likelihood.data)).log_partitions
+        return self.sums(self.point.parameters(self.data)).log_partitions
+
+    @cached_property
+    def posterior(self) -> Floats:
+        """Each group's chance of each type."""
+        return self.likelihood.classify(self.point, self.log_partitions)[1]
 
     @cached_property
     def shares(self) -> Floats:
         """Each set's chance of each type."""
-        return self.likelihood.classify(self.point, self.log_partitions)[1][self.likelihood.groups]
+        return self.posterior[self.likelihood.groups.labels]
 
     @cached_property
-    def value(self) -> float:
-        """The log-likelihood of the fitted sets."""
-        return self.likelihood.classify(self.point, self.log_partitions)[0]
+    def visit_shares(self) -> Floats:
+        """Each type's share of the visits."""
+        visits = self.data.sizes @ self.shares + 1e-12
+        return visits / visits.sum()
 
     @cached_property
     def scales(self) -> Floats:
-        return self.likelihood.scales(self.shares)
+        return self.likelihood.scales(self.posterior)
+
+    @property
+    def weight(self) -> float:
+        """The types' mean reward weight, in the frame's unit."""
+        return float(self.visit_shares @ self.point.weights)
 
     @property
     def weight_scale(self) -> float:
         return self.likelihood.split(self.scales).weight[0]
 
+    @property
+    def responds(self) -> bool:
+        """Whether rewards clearly act. If not, to ask where or on whom would only find noise."""
+        return abs(self.weight) > 3 * self.weight_scale > 0
+
     @cached_property
-    def visit_shares(self) -> Floats:
-        """Each type's share of the visits."""
-        visits = self.likelihood.data.sizes @ self.shares + 1e-12
-        return visits / visits.sum()
+    def recency(self) -> Floats:
+        """Each set's say in what the next period will be like."""
+        ages = self.data.set_levels.max() - self.data.set_levels
+        return 0.5 ** (self.data.frame.follows_time * ages / _HALF_LIFE)
 
-    def mix(self, weights: Floats | float = 1.0, columns: int = 0) -> Floats:
-        """The share of the sets by type and column. With more `columns`, no size is ruled out."""
-        data, given = self.likelihood.data, self.form.given_size
-        columns, smooth = max(columns, self.log_partitions.shape[1]), columns > 1
-        counts = (summing(data.sizes * given, columns) * weights @ self.shares).T
-        sizes = np.arange(columns)
-        unseen = smooth * (sizes >= data.frame.nonempty) / (1 + sizes) ** 2
-        counts = counts + np.outer(self.shares.mean(axis=0), unseen)
-        return counts / counts.sum()
+    @cached_property
+    def recent_level(self) -> float:
+        return float(np.average(self.point.levels[self.data.set_levels], weights=self.recency))
 
-    def rates(self, level: float, mix: Floats, rewarded: bool = True) -> Floats:
-        """Visit rates in each scheme, were it at this level and its sets of this mix."""
-        data, point = self.likelihood.data, self.point
-        point = point._replace(levels=0 * point.levels + level, weights=point.weights * rewarded)
-        visits = self.sums(point.parameters(data)).expected(np.tile(mix, (len(data.levels), 1)))[0]
-        return visits.reshape(len(data.levels), len(mix), -1).sum(axis=1)
+    def mix(self, weights: Floats) -> Floats:
+        """The weighted share of the sets, by type and column."""
+        columns = summing(self.data.sizes * self.form.given_size, self.likelihood.groups.columns)
+        return (columns @ (weights[:, None] * self.shares)).T / weights.sum()
+
+    def visits(self, point: Point, counts: Floats) -> Floats:
+        """Expected, by scheme, type and site, of so many sets by scheme, type and column."""
+        shape = len(self.data.levels), self.form.types, counts.shape[-1]
+        counts = np.broadcast_to(counts, shape).reshape(-1, shape[2])
+        return self.sums(point.parameters(self.data)).expected(counts)[0].reshape(*shape[:2], -1)
+
+    @cached_property
+    def expected(self) -> Floats:
+        """The same for the fitted sets."""
+        return self.visits(self.point, self.likelihood.counts(self.posterior))
+
+    def with_multipliers(self, multipliers: Floats) -> "Fitted":
+        """The same crowd with other site weights, and the same utilities at the mean rewards."""
+        mean = np.average(multipliers, weights=self.data.frame.visits)
+        data = replace(self.data, multipliers=multipliers / mean)
+        at = self.likelihood.split(self.coordinates)
+        return replace(
+            self,
+            likelihood=Likelihood(data, self.likelihood.prior, self.form, self.point),
+            coordinates=at._replace(weight=mean * at.weight, responses=mean * at.responses).flat(),
+        )
 
     def simulate(self, like: Data, count: int, rng: Generator) -> Data:
         """Sets drawn in the schemes of `like`, and with its sizes if the model is given them."""
-        count = min(count, _SIMULATED_CELLS // like.sets.shape[1])
-        rows = np.resize(rng.permutation(len(like.sets)), count)
-        mix = self.mix(columns=self.log_partitions.shape[1])
+        count = min(count, _SIMULATED_CELLS // like.frame.size)
+        rows = np.resize(rng.permutation(len(like)), count)
+        mix = self.mix(np.ones(len(self.data))) + 1e-12
         types = pick(mix.T[like.sizes[rows] * self.form.given_size], rng)
-        members = like.schemes[rows] * self.likelihood.types + types
+        members = like.schemes[rows] * self.form.types + types
         sets = self.sums.draw(self.point.parameters(like), members, like.sizes[rows], rng)
         return replace(
-            like, sets=sets, visitors=rows, periods=like.periods[rows], schemes=like.schemes[rows]
+            like,
+            visits=sparse.csr_array(sets).astype(float),
+            visitors=rows,
+            periods=like.periods[rows],
+            schemes=like.schemes[rows],
         )
 
-    def by_type(self, data: Data, log_partitions: Floats, point: Point) -> Floats:
-        """The log-likelihood of each of these sets, for each type."""
-        logs = point.log_chances(data, log_partitions)
-        if len(point.couplings):
-            pairs = self.form.family.model(0 * point.utilities[0], point.couplings)
-            logs += pairs.utility(data.sets)[:, None]
-        return logs
-
-    def log_chances(self, data: Data, log_partitions: Floats, point: Point, mix: Floats) -> Floats:
-        """The same, knowing nothing of who made each set."""
-        shares = np.log(mix + 1e-300).T[data.sizes * self.form.given_size]
-        return normalised(self.by_type(data, log_partitions, point) + shares)[0]
+    def scores(
+        self, data: Data, sums: Sums, point: Point, mix: Floats, odds: Floats | float = 1.0
+    ) -> Floats:
+        """The log-likelihood of other sets. `odds`, by set and type, tilt the mix for each."""
+        logs = sums(point.parameters(data)).log_partitions
+        if self.form.given_size:  # no size is ruled out, though none may have been seen
+            sizes = np.arange(logs.shape[1])
+            unseen = (sizes >= data.frame.nonempty) / (1 + sizes) ** 2 / len(self.data)
+            mix = np.pad(mix, [(0, 0), (0, len(sizes) - mix.shape[1])])
+            mix = mix + np.outer(mix.sum(axis=1), unseen)
+        shares = mix.T[data.sizes * self.form.given_size] * odds
+        totals = np.sum(mix.sum(axis=1) * odds, axis=-1)
+        chances = point.log_chances(data, self.form, logs) + np.log(shares + 1e-300)
+        return logsumexp(chances, axis=1) - np.log(totals)

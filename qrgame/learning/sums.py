@@ -11,15 +11,21 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.random import Generator
+from scipy import sparse
+from scipy.special import expit, log_softmax, logit
 
 from qrgame.game.choice import ChoiceModel, Constraints, Graph
+from qrgame.learning.data import Data
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.samplers.base import Guarantee, Sampler, weaker
 from qrgame.samplers.reweighting import Nearby, Reweighted
 
-LARGEST_GROUP = 32
+_MOST_LISTED = 1 << 17
+"""Members times sets. Past this a sample is quicker than the list."""
+_LARGEST_GROUP = 32
 _FEWEST_DRAWS = 64
+"""For each of a group's first four members."""
 _WIDEST_GROUP = 3.0
 """The variance of the log-weights that carry a group's sample to one of its members.
 
@@ -37,6 +43,8 @@ class Totals(NamedTuple):
     log_partitions: Floats
     expected: Callable[[Floats], tuple[Floats, Floats]]
     """Given each member's count of sets: its visits by site, and all members' visits by pair."""
+    cells: int
+    """A count of the work."""
     effective: float = 1.0
     """Falls from 1 as the point leaves the sample behind."""
 
@@ -74,10 +82,12 @@ class Independent(Sums):
         return Totals(
             logs + np.log(allowed),
             lambda counts: (odds / (1 + odds) * counts / allowed, at.couplings),
+            cells=2 * odds.size,
         )
 
     def draw(self, at: Parameters, members: Ints, sizes: Ints, rng: Generator) -> Sets:
-        fields, rates = at.fields, (1 + np.tanh(at.fields / 2)) / 2
+        fields = at.fields
+        rates = expit(fields)
         sets = np.empty((len(members), fields.shape[1]), dtype=bool)
         # Until a set has its first site, each chance is taken given a visit there or later.
         some = -np.expm1(-np.logaddexp(0, fields)[:, ::-1].cumsum(axis=1)[:, ::-1])
@@ -91,13 +101,17 @@ class Independent(Sums):
 
 @dataclass
 class GivenSize(Sums):
-    """Sites that do not interact, in sets of each size up to `largest`."""
+    """Sites that do not interact, in sets of each size up to `largest`.
+
+    Z for size k is the kth elementary symmetric polynomial of the odds, built a site at a time.
+    """
 
     largest: int
 
     def _count(self, fields: Floats) -> tuple[Floats, Floats, Floats]:
         """Scaled odds by site, the log of their scale, and Z by number of sites and set size."""
-        odds = np.exp(fields - (top := fields.max(axis=1, keepdims=True)))
+        top = fields.max(axis=1, keepdims=True)
+        odds = np.exp(fields - top)
         scale = odds.sum(axis=1, keepdims=True) / (1 + self.largest / 2)
         odds = np.ascontiguousarray((odds / scale).T)
         table = np.zeros((len(odds) + 1, self.largest + 1, len(fields)))
@@ -112,20 +126,24 @@ class GivenSize(Sums):
 
         def expected(counts: Floats) -> tuple[Floats, Floats]:
             """The recursion, differentiated in reverse."""
-            visits, slopes = np.empty_like(odds), np.ascontiguousarray(counts.T / totals)
+            visits = np.empty_like(odds)
+            slopes = np.ascontiguousarray(counts.T / totals)
             for site in reversed(range(len(odds))):
                 taken = odds[site] * slopes[1:]
                 visits[site] = (taken * table[site, :-1]).sum(axis=0)
                 slopes[:-1] += taken
             return visits.T, at.couplings
 
-        return Totals(np.log(totals.T) + scale * np.arange(self.largest + 1), expected)
+        logs = np.log(totals.T) + scale * np.arange(self.largest + 1)
+        return Totals(logs, expected, cells=table.size // 2)
 
     def draw(self, at: Parameters, members: Ints, sizes: Ints, rng: Generator) -> Sets:
-        table, owed = self._count(at.fields)[2], sizes.copy()
+        table = self._count(at.fields)[2]
+        owed = sizes.copy()
         sets = np.empty((len(members), at.fields.shape[1]), dtype=bool)
         for site in reversed(range(sets.shape[1])):
-            without, either = table[site, owed, members], table[site + 1, owed, members]
+            without = table[site, owed, members]
+            either = table[site + 1, owed, members]
             sets[:, site] = rng.random(len(members)) * either >= without
             owed -= sets[:, site]
         return sets
@@ -142,6 +160,9 @@ class Family:
     def model(self, fields: Floats, couplings: Floats) -> ChoiceModel:
         return ChoiceModel(self.graph, np.r_[fields, couplings], self._constraints)
 
+    def upper_triangle(self, couplings: Floats) -> sparse.csr_array:
+        return sparse.csr_array((couplings, tuple(self.graph.pairs.T)), (self.graph.size,) * 2)
+
     @cached_property
     def _constraints(self) -> Constraints:
         """Made once, so that samplers can reuse their plans."""
@@ -149,62 +170,44 @@ class Family:
         return Constraints(np.ones((rows, self.graph.size)), np.ones(rows), np.full(rows, np.inf))
 
 
-class Tabled(Sums):
-    """Exact sums over every set of a small family.
-
-    Lay the sets out in a table, with half of the sites on each side. A member's fields multiply
-    its rows and its columns, so all the members together take three matrix products.
-    """
+class Listed(Sums):
+    """Exact sums over every set of a small family."""
 
     @staticmethod
-    def takes(sites: int, members: int) -> bool:
-        return sites <= 20 and members << sites <= 1 << 30
+    def takes(data: Data) -> bool:
+        return len(data.levels) << data.frame.size <= _MOST_LISTED
 
     def __init__(self, family: Family) -> None:
-        self.family, size = family, family.graph.size
-        self.left, self.right = (
-            (np.arange(1 << len(half))[:, None] << first >> np.arange(size) & 1).astype(float)
-            for first, half in ((0, range(size // 2)), (size // 2, range(size // 2, size)))
-        )
+        size = family.graph.size
+        codes = np.arange(family.nonempty, 1 << size)
+        self._sets = (codes[:, None] >> np.arange(size) & 1).astype(float)
+        self._pairs = self._sets[:, family.graph.pairs].prod(axis=2)
 
-    def _factors(self, fields: Floats, couplings: Floats) -> tuple[Floats, Floats, Floats, Floats]:
-        """The table, each member's factors for its rows and its columns, and their log scale."""
-        left, right, centre = self.left, self.right, fields.mean(axis=0)
-        matrix = self.family.model(centre, couplings).coupling_matrix()
-        on_left, on_right = (
-            half @ centre + (half @ matrix * half).sum(axis=1) / 2 for half in (left, right)
-        )
-        table = on_left[:, None] + on_right + left @ matrix @ right.T
-        if self.family.nonempty:
-            table[0, 0] = -np.inf
-        table, top = _scaled(table.reshape(1, -1))
-        table = table.reshape(len(left), len(right))
-        rows, row_tops = _scaled((fields - centre) @ left.T)
-        columns, column_tops = _scaled((fields - centre) @ right.T)
-        return table, rows, columns, (top + row_tops + column_tops)[:, None]
+    def _utilities(self, at: Parameters) -> Floats:
+        return at.fields @ self._sets.T + self._pairs @ at.couplings
 
     def __call__(self, at: Parameters) -> Totals:
-        table, rows, columns, scales = self._factors(*at)
-        left, right, by_row = self.left, self.right, rows * (columns @ table.T)
-        totals = by_row.sum(axis=1, keepdims=True)
+        utilities = self._utilities(at)
+        logs = log_softmax(utilities, axis=1)
 
         def expected(counts: Floats) -> tuple[Floats, Floats]:
-            scale = counts / totals
-            joint = table * ((rows * scale).T @ columns)
-            pairs = left.T @ joint @ right + left.T * joint.sum(axis=1) @ left
-            pairs += right.T * joint.sum(axis=0) @ right
-            visits = by_row @ left + columns * (rows @ table) @ right
-            return visits * scale, pairs[tuple(self.family.graph.pairs.T)]
+            chosen = counts * np.exp(logs)
+            return chosen @ self._sets, chosen.sum(axis=0) @ self._pairs
 
-        return Totals(np.log(totals) + scales, expected)
+        return Totals(utilities[:, :1] - logs[:, :1], expected, cells=2 * logs.size)
 
     def draw(self, at: Parameters, members: Ints, sizes: Ints, rng: Generator) -> Sets:
-        table, rows, columns, _ = self._factors(*at)
-        by_row, sets = rows * (columns @ table.T), []
-        for some in np.array_split(members, 1 + len(members) // 2000):
-            left = pick(by_row[some], rng)
-            sets.append(self.left[left] + self.right[pick(table[left] * columns[some], rng)] > 0)
-        return np.concatenate(sets)
+        chances = np.exp(log_softmax(self._utilities(at), axis=1))
+        return _resampled(self._sets > 0, chances, members, rng)
+
+
+def _resampled(sets: Sets, chances: Floats, members: Ints, rng: Generator) -> Sets:
+    """One of the sets for each of `members`, by that row of `chances`."""
+    chosen = np.empty(len(members), dtype=np.int64)
+    for member, row in enumerate(chances):
+        own = members == member
+        chosen[own] = rng.choice(len(sets), own.sum(), p=row)
+    return sets[chosen]
 
 
 def pick(weights: Floats, rng: Generator) -> Ints:
@@ -213,14 +216,16 @@ def pick(weights: Floats, rng: Generator) -> Ints:
     return (ends < rng.random((len(ends), 1)) * ends[:, -1:]).sum(axis=1)
 
 
-def _scaled(logs: Floats) -> tuple[Floats, Floats]:
-    """exp of each row over its largest entry. The floor keeps a product of three in range."""
-    tops = logs.max(axis=1)
-    return np.exp(np.maximum(logs - tops[:, None], -230)), tops
+class _Part(NamedTuple):
+    """One sample, the members that it serves, and the parameters at which it was drawn."""
+
+    members: Ints
+    anchor: Floats
+    sample: Reweighted
 
 
 class Sampled(Sums):
-    """Sums near one point, from one estimate for each group of similar members.
+    """Sums near one point, by importance sampling from one estimate for each group of members.
 
     The draws are shared out by `shares`. The logs are relative to each group's own log Z unless
     `normalised`. With `far` members, the sample is reweighted as a list of sets is: the curvature
@@ -232,6 +237,7 @@ class Sampled(Sums):
         family: Family,
         at: Parameters,
         groups: list[Ints],
+        *,
         shares: Floats,
         sampler: Sampler,
         effort: int,
@@ -239,15 +245,18 @@ class Sampled(Sums):
         normalise: bool = False,
         far: bool = False,
     ) -> None:
-        (fields, couplings), self.sampler = at, sampler.name
-        self.variance, self._shares, self._logs = 0.0, shares, np.zeros((len(fields), 1))
+        self.sampler = sampler.name
         # Reweighting a sample to another member is never exact.
-        self.guarantee = "exact" if len(groups) == len(fields) else "bounded"
-        self._parts: list[tuple[Ints, Floats, Reweighted]] = []
-        self._order, self._far = np.concatenate(groups), far
+        self.guarantee = "exact" if len(groups) == len(at.fields) else "bounded"
+        self._shares = shares
+        self._far = far
+        self._order = np.concatenate(groups)
+        self._logs = np.zeros((len(at.fields), 1))
+        self._parts: list[_Part] = []
         for group in groups:
             check_deadline()
-            share, model = shares[group].sum(), family.model(fields[group].mean(axis=0), couplings)
+            share = shares[group].sum()
+            model = family.model(at.fields[group].mean(axis=0), at.couplings)
             count = max(int(effort * share), min(effort, _FEWEST_DRAWS * min(len(group), 4)))
             found = sampler.estimate(model, count, rng, normalise=normalise)
             if found.sets is None or found.weights is None:
@@ -258,33 +267,39 @@ class Sampled(Sums):
             self.normalised &= found.log_partition is not None
             self.variance += share**2 * max(1 / count, found.weights @ found.weights)
             self._logs[group] = found.log_partition or 0.0
-            found = replace(found, peaked=True) if far else found
-            self._parts.append(
-                (group, model.parameters, Reweighted(found, np.arange(len(model.parameters))))
-            )
-        self._effective = self._shares_left(self._reweighted(at))
+            if far:
+                found = replace(found, peaked=True)
+            sample = Reweighted(found, np.arange(len(model.parameters)))
+            self._parts.append(_Part(group, model.parameters, sample))
+        self._effective = self._effective_size(self._reweighted(at))
 
     def _reweighted(self, at: Parameters) -> list[Nearby]:
-        members = np.hstack([at.fields, np.tile(at.couplings, (len(at.fields), 1))])
-        return [reweighted(members[group] - anchor) for group, anchor, reweighted in self._parts]
+        parameters = np.hstack([at.fields, np.tile(at.couplings, (len(at.fields), 1))])
+        return [part.sample(parameters[part.members] - part.anchor) for part in self._parts]
 
-    def _shares_left(self, near: list[Nearby]) -> float:
-        left = [1 / np.vecdot(x.weights, x.weights) if self._far else x.effective for x in near]
-        return float(self._shares[self._order] @ np.concatenate(left))
+    def _effective_size(self, near: list[Nearby]) -> float:
+        sizes = [1 / np.vecdot(x.weights, x.weights) if self._far else x.effective for x in near]
+        return float(self._shares[self._order] @ np.concatenate(sizes))
 
     def __call__(self, at: Parameters) -> Totals:
-        near, size, back = self._reweighted(at), at.fields.shape[1], np.argsort(self._order)
+        near = self._reweighted(at)
+        size = at.fields.shape[1]
+        back = np.argsort(self._order)
         changes = np.concatenate([each.log_partition_change for each in near])[back]
 
         def expected(counts: Floats) -> tuple[Floats, Floats]:
             rates = np.concatenate([each.moments[:, :size] for each in near])[back]
-            parts = zip(self._parts, near, strict=True)
-            return rates * counts, np.sum(
-                [counts[p[0], 0] @ x.moments[:, size:] for p, x in parts], 0
-            )
+            pairs = [
+                counts[part.members, 0] @ each.moments[:, size:]
+                for part, each in zip(self._parts, near, strict=True)
+            ]
+            return rates * counts, np.sum(pairs, axis=0)
 
         return Totals(
-            self._logs + changes[:, None], expected, self._shares_left(near) / self._effective
+            self._logs + changes[:, None],
+            expected,
+            cells=sum(2 * (each.weights.size + each.moments.size) for each in near),
+            effective=self._effective_size(near) / self._effective,
         )
 
     def match(self, at: Parameters, log_partitions: Floats) -> None:
@@ -293,26 +308,34 @@ class Sampled(Sums):
 
     def draw(self, at: Parameters, members: Ints, sizes: Ints, rng: Generator) -> Sets:
         sets = np.empty((len(members), at.fields.shape[1]), dtype=bool)
-        for (group, _, sample), near in zip(self._parts, self._reweighted(at), strict=True):
-            for member, weights in zip(group, near.weights, strict=True):
-                sets[members == member] = rng.choice(
-                    sample.sets, np.sum(members == member), p=weights
-                )
+        for part, near in zip(self._parts, self._reweighted(at), strict=True):
+            own = np.isin(members, part.members)
+            places = np.searchsorted(part.members, members[own])
+            sets[own] = _resampled(part.sample.sets, near.weights, places, rng)
         return sets
+
+
+def sample_groups(data: Data, fields: Floats) -> tuple[list[Ints], bool]:
+    """The schemes that each sample is to serve, in order, and whether their rewards differ."""
+    sheets = data.sheets.max() + 1
+    if sheets > _LARGEST_GROUP:
+        return similar(fields, data.frame.rates), True
+    return [np.flatnonzero(data.sheets == sheet) for sheet in range(sheets)], False
 
 
 def similar(fields: Floats, rates: Floats) -> list[Ints]:
     """Groups of members that one sample can serve. `rates` are rough, and at the mean fields."""
-    odds = np.log(rates / (1 - rates)) + fields - np.median(fields, axis=0)
+    log_odds = logit(rates) + fields - np.median(fields, axis=0)
     # On this scale a squared distance is the variance of the log-weights, for independent sites.
-    places = 2 * np.arctan(np.exp(np.minimum(odds, 50) / 2))
-    groups, waiting = [], [np.arange(len(fields))]
+    places = 2 * np.arcsin(np.sqrt(expit(log_odds)))
+    groups = []
+    waiting = [np.arange(len(fields))]
     while waiting:
         group = waiting.pop()
         centred = places[group] - places[group].mean(axis=0)
         distances = (centred**2).sum(axis=1)
-        if len(group) <= LARGEST_GROUP and distances.max() <= _WIDEST_GROUP:
-            groups.append(group)
+        if len(group) <= _LARGEST_GROUP and distances.max() <= _WIDEST_GROUP:
+            groups.append(np.sort(group))
         else:
             order = np.argsort(centred @ centred[distances.argmax()])
             waiting += np.array_split(group[order], 2)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from scipy import sparse
 
-from qrgame.learning.data import Data
 from qrgame.paper.figures import blank_figure, write_figure
-from qrgame.runtime.arrays import Sets
+from qrgame.runtime.arrays import Floats, Sets
 
 _PANELS = 16
 _POINTS = 300
@@ -20,20 +20,24 @@ class Panel(NamedTuple):
     simulated: Sets
 
 
-def panels(data: Data, simulated: Data, rng: Generator) -> tuple[Panel, ...]:
-    """One for each sheet of rewards, in order of their total; many sheets are put in bands."""
-    frame, made = data.frame, []
-    totals = np.full(data.sheets.max() + 1, frame.mean_rewards.sum())
-    if frame.reward_unit:
-        totals[data.sheets] = frame.reward_unit * data.posted.sum(axis=1)
-    for band in np.array_split(np.argsort(totals), min(len(totals), _PANELS)):
-        seen, drawn = (
-            each.sets[
-                rng.permutation(np.isin(data.sheets[each.schemes], band).nonzero()[0])[:_POINTS]
-            ]
-            for each in (data, simulated)
-        )
-        ends = dict.fromkeys(f"{total:.4g}" for total in totals[band[[0, -1]]].round(9) + 0)
+def panels(
+    observed: sparse.csr_array,
+    observed_totals: Floats,
+    simulated: sparse.csr_array,
+    simulated_totals: Floats,
+    rng: Generator,
+) -> tuple[Panel, ...]:
+    """One for each total of the rewards that a set met; many totals are put in bands."""
+
+    def some(sets: sparse.csr_array, within: Sets) -> Sets:
+        return sets[rng.permutation(np.flatnonzero(within))[:_POINTS]].astype(bool).toarray()
+
+    made = []
+    totals = np.unique(observed_totals)
+    for band in np.array_split(totals, min(len(totals), _PANELS)):
+        seen = some(observed, np.isin(observed_totals, band))
+        drawn = some(simulated, np.isin(simulated_totals, band))
+        ends = dict.fromkeys(f"{total:.4g}" for total in band[[0, -1]].round(9) + 0)
         made.append(Panel(f"total reward {' to '.join(ends)}", seen, drawn[: len(seen)]))
     return tuple(made)
 

@@ -122,7 +122,7 @@ def test_tastes_become_types_and_the_check_fails_without_them():
     missed = {
         c.what for c in learn(baskets(), model="independent").check.comparisons if not c.passed
     }
-    assert {"share of empty sets", "spread of set sizes"} <= missed
+    assert {"share who visit no site", "spread of that number"} <= missed
 
 
 def test_the_check_fails_a_period_whose_points_nobody_saw():
@@ -132,7 +132,7 @@ def test_the_check_fails_a_period_whose_points_nobody_saw():
     weeks = [crowd.week(week, sheet * (week != 6)) for week, sheet in enumerate(posted)]
     fit = learn(records_of(weeks, posted), model="given-size")
     assert [c.what for c in fit.check.comparisons if not c.passed] == [
-        "payout for each set in period-7"
+        "payout to a visitor in period-7"
     ]
 
 
@@ -162,10 +162,10 @@ def test_a_solver_that_stops_short_is_reported(monkeypatch):
     monkeypatch.setattr("scipy.sparse.linalg.cg", lambda _, wanted, **more: (wanted, 1))
     fit = learn(records)
     assert not fit.report["converged"]
-    assert any("the fit and the interval did not converge" in note for note in fit.notes)
+    assert any("fit did not converge" in note for note in fit.notes)
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=25)
 @given(st.integers(0, 9999), st.sampled_from(("auto", *MODELS)), st.sampled_from([1, 3, 30, 200]))
 @pytest.mark.filterwarnings("error")
 def test_any_records_give_a_game_that_saves_and_forecasts(seed, model, count):

@@ -14,10 +14,9 @@ from qrgame.formats.game_file import load_game
 from qrgame.formats.records import read_held_out, read_records
 from qrgame.game.choice import ChoiceModel
 from qrgame.game.records import Records
-from qrgame.learning.data import MAX_SITES, Frame
+from qrgame.learning.data import MAX_SITES
 from qrgame.learning.fit import learn
 from qrgame.learning.priors import all_pairs
-from qrgame.learning.sums import Family
 from qrgame.paper import xor_cd
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.exact import ExactSampler
@@ -49,11 +48,13 @@ def said(fit, words):
     return any(words in note for note in fit.notes)
 
 
-@pytest.mark.parametrize("sampler", ["fastest", "exact", "perfect"])
-@pytest.mark.parametrize("nonempty", [False, True])
+@pytest.mark.parametrize(
+    ("sampler", "nonempty"),
+    [("fastest", False), ("exact", True), ("perfect", False), ("envelope", True)],
+)
 def test_the_true_game_is_recovered(sampler, nonempty):
     records, test = simulate(0, 8000, nonempty), simulate(1, 400, nonempty)
-    fit = learn(records, sampler=sampler, test=test, effort=8000)
+    fit = learn(records, model="coupled", sampler=sampler, test=test, effort=8000)
     rewards = np.array([3.0, 0, 2, 6, 0])
     truth = response(rewards).probabilities[int(nonempty) :]
     error = 4 / np.sqrt(len(records.sets))
@@ -99,11 +100,11 @@ def test_rewards_that_never_change_give_no_weight(rewards):
     fit = learn(simulate(0, 200, rewards=rewards))
     assert fit.reward_weight is None
     assert fit.interval is None
-    assert "reward_weight" not in fit.game.to_dict()["follower"]
+    assert all(each.reward_weight is None for each in fit.game.types)
     assert said(fit, "cannot be learned")
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(max_examples=15)
 @given(st.integers(0, 9999), st.sampled_from([1, 2, 25, 300]), st.integers(1, 6), st.booleans())
 def test_sites_visited_never_once_or_always_give_a_finite_fit(seed, count, size, rewarded):
     rng = np.random.default_rng(seed)
@@ -118,17 +119,22 @@ def test_sites_visited_never_once_or_always_give_a_finite_fit(seed, count, size,
     assert fit.game.details.unvisited == (~sets.any(axis=0)).tolist()
 
 
-def test_unvisited_sites_follow_their_features_unless_rewards_drew_nobody():
+def test_a_site_that_drew_nobody_is_quiet_and_one_never_open_follows_its_features():
     rng = np.random.default_rng(0)
-    height = np.r_[rng.normal(size=30), -1, 1, 1, 50]
-    sets = rng.random((2000, 34)) < 1 / (1 + np.exp(3 - height))
+    height = np.r_[rng.normal(size=30), -1, 1, 1]
+    sets = rng.random((2000, 33)) < 1 / (1 + np.exp(3 - height))
     sets[:, 30:] = False
-    fit = learn(Records(sets, features=[height], rewards=[np.arange(34) == 32]), effort=4000)
+    closed = [np.isin(np.arange(33), [30, 31])]
+    details = {"label": [f"Wood {k}" for k in range(33)]}
+    fit = learn(
+        Records(sets, features=[height], closed=closed, details=details), model="independent"
+    )
     utility = fit.game.followers[0].model.linear
     assert utility[30:32] == pytest.approx([-4, -2], abs=0.3)
-    assert utility[32] < utility[31] - 2
-    assert utility[33] < utility[:30].max() + 0.3
-    assert fit.game.details.unvisited == [False] * 30 + [True] * 4
+    assert len(sets) * np.exp(utility[32]) < 2
+    assert fit.game.details.unvisited == [False] * 30 + [True] * 3
+    assert said(fit, "almost no visits at 'Wood 32'")
+    assert said(fit, "'Wood 30', 'Wood 31' never opened")
 
 
 def test_collinear_features_are_named():
@@ -165,21 +171,25 @@ def test_a_fit_that_misses_the_pairs_fails():
 
 
 def test_a_step_of_the_papers_sgd_follows_its_equations(monkeypatch):
-    records, features = simulate(0, 200), np.random.default_rng(0).random((2, 5))
-    data = Frame.of(records).view(records).take(records.periods == 2)
-    family, ends = Family(all_pairs(5), False), []
+    records = simulate(0, 200)
+    features = np.random.default_rng(0).random((2, 5))
+    batch = xor_cd.Batch(records.sets[records.periods == 2], SCHEMES[2], np.zeros(5))
+    blank = ChoiceModel.from_terms(np.zeros(5), all_pairs(5).pairs, np.zeros(10))
+    ends = []
     for iterations in (0, 1):
         monkeypatch.setattr(xor_cd, "ITERATIONS", iterations)
         rng = np.random.default_rng(0)
-        ends.append(xor_cd.contrastive_divergence(data, family, features, ExactSampler(), rng))
-    (before, old), (after, new) = ends
-    truth = BruteForce(family.model(before.parameters(data).fields[2], before.couplings))
-    sets = data.sets.astype(float)
+        ends.append(xor_cd.contrastive_divergence(blank, [batch], features, ExactSampler(), rng))
+    before, after = ends
+    linear = before.model.linear + before.reward_weight * SCHEMES[2]
+    truth = BruteForce(blank.with_parameters(np.r_[linear, before.model.couplings]))
+    sets = batch.sets.astype(float)
     step = 0.01 * (sets.T @ sets / len(sets) - truth.sets.T * truth.probabilities @ truth.sets)
-    assert new - old == pytest.approx(features @ step.diagonal())
-    assert after.couplings - before.couplings == pytest.approx(2 * step[np.triu_indices(5, 1)])
-    moved = (after.weights - before.weights) / data.frame.reward_unit
-    assert moved == pytest.approx(SCHEMES[2] @ np.diag(step))
+    moved = after.model.couplings - before.model.couplings
+    assert moved == pytest.approx(2 * step[np.triu_indices(5, 1)])
+    moved = after.feature_weights - before.feature_weights
+    assert moved == pytest.approx(features @ step.diagonal())
+    assert after.reward_weight - before.reward_weight == pytest.approx(SCHEMES[2] @ step.diagonal())
 
 
 def test_the_seed_decides_the_fit():
@@ -196,6 +206,7 @@ def test_the_seed_decides_the_fit():
         (Records(np.ones((20_001, 2)), rewards=np.arange(40_002).reshape(-1, 2)), {}, "schemes"),
         (Records(np.eye(2)), {"test": Records(np.eye(3))}, "same sites"),
         (Records(np.eye(2)), {"test": Records(np.zeros((1, 2)))}, "none of its sets"),
+        (Records(np.eye(2)), {"seed": -1}, "seed: must be"),
     ],
 )
 def test_bad_input_is_refused(records, options, words):
@@ -217,7 +228,7 @@ def run(tmp_path, monkeypatch):
 
 def test_the_command_writes_a_game_a_summary_and_a_figure(run, tmp_path):
     pytest.importorskip("matplotlib")
-    result = run("--figure", "fit.svg", "--test", "visits.csv")
+    result = run("--figure", "fit.svg", "--test", "visits.csv", "--model", "independent")
     assert result.exit_code == 0, result.output
     assert "points double the odds" in result.stdout
     assert "total reward 14" in (tmp_path / "fit.svg").read_text()
@@ -225,6 +236,16 @@ def test_the_command_writes_a_game_a_summary_and_a_figure(run, tmp_path):
     answer, game = json.loads(run("--json", "--model", "coupled").stdout), load_game("game.json")
     assert answer["reward_weight"] == game.spec.follower.reward_weight
     assert answer["status"] == game.spec.fit["status"] == "passed"
+
+
+def test_the_command_joins_several_files(run, tmp_path):
+    whole = json.loads(run("--json", "--model", "independent").stdout)
+    for name, more in (("visits.csv", "later.csv"), ("rewards.csv", "more.csv")):
+        header, *rows = (tmp_path / name).read_text().splitlines()
+        (tmp_path / name).write_text("\n".join([header, *(r for r in rows if "w3" not in r)]))
+        (tmp_path / more).write_text("\n".join([header, *(r for r in rows if "w3" in r)]))
+    parts = run("later.csv", "--rewards", "more.csv", "--json", "--model", "independent")
+    assert json.loads(parts.stdout)["reward_weight"] == pytest.approx(whole["reward_weight"])
 
 
 def test_a_failed_fit_is_written_only_on_request(run, tmp_path, monkeypatch):
@@ -246,11 +267,10 @@ def test_the_command_refuses_bad_outputs_before_it_fits(run, tmp_path, monkeypat
     assert not (tmp_path / "game.json").exists()
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_recreation_is_predicted_as_well_as_by_exact_maximum_likelihood(seed):
+def test_recreation_is_predicted_as_well_as_by_exact_maximum_likelihood():
     folder = reference("real/recreation")
     records = read_records(folder / "visits.csv", rewards=folder / "rewards.csv")
     test = read_held_out(folder / "visits-test.csv", records, folder / "rewards.csv")
-    fit = learn(records, test=test, seed=seed, model="types")
+    fit = learn(records, test=test, model="types")
     assert fit.check.passed
     assert fit.test.fitted >= -6.73

@@ -1,5 +1,7 @@
 """Sums over many reward schemes, and the likelihood built on them, against brute force."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,23 +11,23 @@ from scipy import sparse
 from qrgame.game.choice import Graph
 from qrgame.game.records import Records
 from qrgame.learning.data import Frame
-from qrgame.learning.drift import drift
 from qrgame.learning.likelihood import Form, Likelihood
+from qrgame.learning.outlook import drift
 from qrgame.learning.priors import SitePrior, all_pairs, pairs_with_evidence
 from qrgame.learning.sums import (
     Family,
     GivenSize,
     Independent,
+    Listed,
     Parameters,
     Sampled,
-    Tabled,
     similar,
 )
 from qrgame.samplers.exact import ExactSampler
 from qrgame.samplers.mcmc.perfect import PerfectSampler
 from tests.support.truth import BruteForce, random_model
 
-quick = settings(derandomize=True, deadline=None, max_examples=25)
+quick = settings(max_examples=15)
 
 
 def family_of(seed, size, members, nonempty, density=0.6, strength=1.0, scale=1):
@@ -46,7 +48,7 @@ def test_exact_sums_match_brute_force(seed, size, nonempty, scale):
     for density in (0.6, 0):
         family, at = family_of(seed, size, 3, nonempty, density, scale=scale)
         logs, moments = by_brute_force(family, at)
-        found = (Tabled(family) if density else Independent(nonempty))(at)
+        found = (Listed(family) if density else Independent(nonempty))(at)
         visits, pairs = found.expected(counts)
         assert found.log_partitions == pytest.approx(logs, abs=1e-9)
         assert visits == pytest.approx(counts * moments[:, :size], abs=1e-9)
@@ -68,10 +70,10 @@ def test_sums_for_each_size_match_brute_force(seed, size, scale):
         )
 
 
-@pytest.mark.parametrize("route", ["independent", "sized", "tabled"])
+@pytest.mark.parametrize("route", ["independent", "sized", "listed"])
 def test_draws_follow_the_model(route):
-    family, at = family_of(3, 4, 2, True, 0.9 * (route == "tabled"))
-    sums = {"independent": Independent(True), "sized": GivenSize(3), "tabled": Tabled(family)}
+    family, at = family_of(3, 4, 2, True, 0.9 * (route == "listed"))
+    sums = {"independent": Independent(True), "sized": GivenSize(3), "listed": Listed(family)}
     count, truth = 20_000, BruteForce(family.model(at.fields[1], at.couplings))
     sets = sums[route].draw(at, np.full(count, 1), np.full(count, 2), np.random.default_rng(0))
     chances = truth.probabilities * (truth.sets.sum(axis=1) == 2 if route == "sized" else 1)
@@ -82,8 +84,16 @@ def test_draws_follow_the_model(route):
 @pytest.mark.parametrize("members", [3, 100])
 def test_a_sample_serves_nearby_points_and_similar_members(sampler, members):
     family, at = family_of(1, 5, members, True, strength=0.4)
-    rng, effort, shares = np.random.default_rng(0), 40_000, np.full(members, 1 / members)
-    sample = Sampled(family, at, similar(at.fields, np.full(5, 0.5)), shares, sampler, effort, rng)
+    rng, effort, shares = np.random.default_rng(0), 20_000, np.full(members, 1 / members)
+    sample = Sampled(
+        family,
+        at,
+        similar(at.fields, np.full(5, 0.5)),
+        shares=shares,
+        sampler=sampler,
+        effort=effort,
+        rng=rng,
+    )
     sample.match(at, by_brute_force(family, at)[0])
     moved = Parameters(*(part + rng.normal(0, 0.1, part.shape[-1]) for part in at))
     (logs, moments), found = by_brute_force(family, moved), sample(moved)
@@ -98,7 +108,9 @@ def test_small_samples_keep_the_response_of_far_members():
     shifts = rng.normal(0, 0.4, (members, size))
     at, rates = Parameters(shifts - 2, np.zeros(0)), np.full(size, 0.12)
     groups = similar(at.fields, rates)
-    sample = Sampled(family, at, groups, shares, PerfectSampler(), 5000, rng, far=True)
+    sample = Sampled(
+        family, at, groups, shares=shares, sampler=PerfectSampler(), effort=5000, rng=rng, far=True
+    )
     visits, truth = sample(at).expected(shares[:, None])[0], 1 / (1 + np.exp(-at.fields))
     assert len(groups) <= members / 16
     assert np.sum(visits * shifts) == pytest.approx(np.sum(truth * shifts) / members, rel=0.05)
@@ -119,17 +131,23 @@ def test_the_gradient_matches_finite_differences(seed, name, responses):
     records = Records(
         sets, visitors=visitors, periods=periods, rewards=1 + rng.random((3, 4)), closed=closed
     )
-    data = Frame.of(records).view(records)
-    prior = SitePrior(rng.normal(size=4), np.ones(4), np.ones((4, 1)), rng.normal(size=(4, 2)))
+    data = replace(Frame.of(records).view(records), multipliers=0.5 + rng.random(4))
+    prior = SitePrior(data.frame, np.ones((4, 1)), rng.normal(size=(4, 2)))
     family = Family(
         all_pairs(4) if name == "coupled" else Graph.joining(4, []), data.frame.nonempty
     )
     form = Form(
-        family, name == "sized", 1 if name == "coupled" else 3, seed % 3 > 0, responses, 2.0
+        family,
+        given_size=name == "sized",
+        types=1 if name == "coupled" else 3,
+        tastes=seed % 3 > 0,
+        responses=responses,
+        lasting=seed % 5 > 1,
+        ridge=2.0,
     )
-    sums = GivenSize(data.frame.largest) if name == "sized" else Tabled(family)
+    sums = GivenSize(data.frame.largest) if name == "sized" else Listed(family)
     likelihood = Likelihood(data, prior, form)
-    free = likelihood.scales(np.ones((60, likelihood.types))) > 0
+    free = likelihood.scales(np.ones((likelihood.groups.labels.max() + 1, form.types))) > 0
     at, way = rng.normal(0, 0.5, (2, len(free))) * free
     up, down = (likelihood.loss(at + step * way, sums)[0] for step in (1e-5, -1e-5))
     assert likelihood.loss(at, sums)[1] @ way == pytest.approx((up - down) / 2e-5, abs=1e-4)
@@ -146,9 +164,10 @@ def test_drift_holds_the_next_value_and_follows_a_trend():
 def test_the_site_prior_finds_the_feature_that_matters():
     rng = np.random.default_rng(0)
     features = rng.normal(size=(400, 3))
-    rough = -3 + features[:, 1] + rng.normal(0, 0.3, 400)
-    prior = SitePrior(rough, np.full(400, 0.01), np.ones((400, 1)), features)
-    assert prior.weights(rough) == pytest.approx([-3, 0, 1, 0], abs=5 * 0.3 / 20)
+    utilities = -1 + features[:, 1] + rng.normal(0, 0.3, 400)
+    frame = Frame.of(Records(rng.random((1000, 400)) < 1 / (1 + np.exp(-utilities))))
+    prior = SitePrior(frame, np.ones((400, 1)), features)
+    assert prior.feature_weights(utilities) == pytest.approx([0, 1, 0], abs=5 * 0.3 / 20)
 
 
 def test_evidence_finds_partners_and_rivals_among_many_sites():

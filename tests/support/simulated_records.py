@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 import numpy as np
+from scipy.special import expit, ndtr, ndtri
 
 from qrgame import Records, evaluate, forecast, learn, solve
 from qrgame.planning.wishes import spread_evenly
@@ -48,6 +49,31 @@ class Walkers:
 
     def week(self, week, points, closed=False):
         return self.rng.random(self.tastes.shape) < self.chances(week, points, closed)
+
+
+class Shop:
+    """Customers answer to a share off the price, by a probit, and more for some products."""
+
+    def __init__(self, seed, products=8, appeal=-2.6):
+        self.rng = np.random.default_rng(seed)
+        self.prices = np.geomspace(1.5, 25, products).round(2)
+        self.margins = 0.45 * self.prices
+        self.deepest = 0.3 * self.prices
+        self.appeal = ndtri(expit(self.rng.normal(appeal, 0.3, products)))
+        self.response = self.rng.uniform(1.2, 3.2, products)
+
+    def rates(self, discounts):
+        return ndtr(self.appeal + self.response * discounts / self.prices)
+
+    def gains(self, discounts):
+        """In the profit on each product, from one customer."""
+        return (self.margins - discounts) * self.rates(discounts) - self.margins * self.rates(0)
+
+    def history(self, weeks=20, customers=800):
+        """Each week's baskets, and its discounts in money."""
+        posted = self.prices * self.rng.choice([0, 0, 0.1, 0.2, 0.3], (weeks, len(self.prices)))
+        chances = self.rates(posted)[:, None]
+        return self.rng.random((weeks, customers, len(self.prices))) < chances, posted
 
 
 def records_of(weeks, posted, closed=None):

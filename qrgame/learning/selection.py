@@ -1,0 +1,352 @@
+"""Model selection: a list of ever richer models, and one rule.
+
+Each model is fitted to the earlier periods and scored by its log-likelihood on the later ones. With
+too few periods, a fifth of the visitors take their place. A model replaces the best so far only if
+it `beats` it. The list is made of ladders, each climbed for as long as its rungs keep winning and
+the counted work allows:
+
+    given-size   one type; three that differ in response; then each split in two, by taste
+    types        the same, but rewards can add visits
+    coupled      ever weaker ridges on the couplings
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+from numpy.random import Generator
+
+from qrgame.game.choice import Graph
+from qrgame.learning.data import Data, beats, summing
+from qrgame.learning.fitter import Fitter
+from qrgame.learning.likelihood import Fitted, Form, Point
+from qrgame.learning.outlook import drift
+from qrgame.learning.priors import coupling_graphs
+from qrgame.learning.site_effects import SiteEffects
+from qrgame.learning.sums import Family, Listed
+from qrgame.runtime.arrays import Floats
+from qrgame.runtime.errors import InputError, OutOfReach
+
+_PRICE_OF_A_PAIR = 2e-6
+_PRICE_OF_A_FOLLOWER = 3e-4
+"""Pairs and followers slow every later solve, so each must earn this much log-likelihood a set."""
+_MOST_TYPES = 64
+_MOST_FOLLOWERS = 200
+_LARGEST_GIVEN_SIZE = 100
+_MOST_CELLS = 20_000_000
+"""Of one evaluation: schemes times sites times followers, or groups times types."""
+_WORK = 4.0
+_WORK_FOR_A_VISIT = 2e-5
+"""In predicted seconds. Once `auto` has spent the sum, it starts no richer model."""
+_RESPONSES = (0.2, 1.0, 2.5)
+"""The multiples of the common weight from which three types start."""
+_FEWEST_TASTES = 4
+_TASTE_NOISE = 0.3
+"""Enough to tell the copies of a type apart."""
+_FEWEST_PEOPLE = 3
+"""The tastes of a type of one or two people would show where those people go."""
+_FIRST_COUPLING = 0.15
+"""The first ridge holds every coupling to about this, which any sampler reaches."""
+_RIDGE_STEP = 3.0
+_WEAKEST_RIDGE = 0.05
+_BUSIEST = 1000
+"""The sites among which pairs are screened."""
+_RUNNERS_UP = 3
+"""If the best model fails the check, those among this many of the best are checked too."""
+_PRIOR_LOG_ODDS = 1.5
+"""That rewards only move visits: in doubt, a forecast promises no new ones."""
+_CLEAR_LOG_ODDS = 2.0
+
+
+class Trial(NamedTuple):
+    """A model fitted to the sets that were not held out."""
+
+    form: Form
+    point: Point
+    scores: Floats
+    """The log-likelihood of each held-out set."""
+    followers: int
+
+    @property
+    def price(self) -> float:
+        pairs = len(self.point.couplings)
+        return len(self.scores) * (_PRICE_OF_A_FOLLOWER * self.followers + _PRICE_OF_A_PAIR * pairs)
+
+
+Ladder = Callable[[], Iterator[Trial]]
+
+
+class Search:
+    def __init__(
+        self, fitter: Fitter, data: Data, model: str, rng: Generator, *, site_weights: bool
+    ) -> None:
+        self.fitter = fitter
+        self.model = model
+        self.rng = rng
+        frame = data.frame
+        self.family = Family(Graph.joining(frame.size, []), frame.nonempty)
+        self.plain = fitter.fit(data, Form(self.family))
+        """Independent sites with one reward weight, fitted to all the sets."""
+        fitted = self.plain
+        if site_weights and fitted.responds:
+            fitted = fitter.with_site_effects(fitted)[0]
+        self.data = fitted.data
+        self.held, self.by_period = data.held_out(rng)
+        self.train = self.data.take(~self.held)
+        self.unseen = self.data.take(self.held)
+        self.log_odds = _log_odds_of_moving(fitted) if frame.follows_time else 0.0
+        self.independent = self.scored(fitter.fit(self.train, fitted.form, fitted.point))
+        self.tried: list[Trial] = []
+        self.limited = False
+        """Whether couplings that might have helped were out of the sampler's reach."""
+        self.out_of_work = False
+
+    @property
+    def unsure(self) -> bool:
+        """Whether the periods leave it open if rewards add visits."""
+        asked = self.model == "auto" and self.data.frame.follows_time
+        return asked and abs(self.log_odds - _PRIOR_LOG_ODDS) < _CLEAR_LOG_ODDS
+
+    def _lists(self) -> list[list[Ladder]]:
+        """The ladders to climb, and then those to fall back on while no model passes the check."""
+        if self.model == "given-size" and not self._sizes_can_be_given:
+            raise InputError("model: these sets are too large for given-size")
+        plain: list[Ladder] = [lambda: iter([self.independent])]
+        if self.model == "coupled":
+            return [[*plain, self._couplings]]
+        searched = self.held.any() and self.data.frame.size > 1
+        if self.model == "independent" or (self.model == "auto" and not searched):
+            return [plain]
+        lists: list[list[Ladder]] = []
+        for choices in self._given_sizes():
+            if self._responses_last:
+                # Tastes blur the keen type, on which a payout rests, so they wait to be needed.
+                for tastes in (False, True):
+                    lists.append([partial(self._lasting, each, tastes) for each in choices])
+            ladders: list[Ladder] = [partial(self._anonymous, each) for each in choices]
+            if self.model == "auto" and not all(choices):
+                ladders.append(self._couplings)
+            lists.append(ladders)
+        return lists
+
+    def _given_sizes(self) -> list[list[bool]]:
+        """Whether to give the sizes: both ways compete, unless the periods clearly favour one."""
+        if self.model != "auto" or not self._sizes_can_be_given:
+            return [[self.model == "given-size"]]
+        likelier = self.log_odds > 0
+        if abs(self.log_odds) > _CLEAR_LOG_ODDS:
+            return [[likelier], [not likelier]]
+        return [[likelier, not likelier]]
+
+    @property
+    def _sizes_can_be_given(self) -> bool:
+        largest = self.data.frame.largest
+        return largest <= min(_LARGEST_GIVEN_SIZE, _MOST_CELLS // self.data.posted.size)
+
+    @cached_property
+    def _responses_last(self) -> bool:
+        """Whether a visitor's past response to rewards forecasts their later one.
+
+        A few keen visitors can earn half of a payout, yet hardly show among anonymous sets.
+        """
+        if not (self.by_period and self.train.panel):
+            return False
+        one = self._one_type(self._sizes_can_be_given)
+        if not one.responds:
+            return False
+        three = self._by_response(one, lasting=True)
+        everyone = self.data.visitors.max() + 1
+        pasts = summing(self.train.visitors, everyone) @ three.shares
+        shares = three.shares.mean(axis=0) + 1e-12
+        odds = pasts[self.unseen.visitors] / shares + 1e-9  # a newcomer's are even
+        # Both get the same law of sizes, so that a visitor's activity counts for nothing.
+        sizes = one.mix(one.recency)
+        known = self._scores(three, shares[:, None] * sizes, odds)
+        return bool(np.sum(known - self._scores(one, sizes)) > _CLEAR_LOG_ODDS)
+
+    def ranked(self, on_leader: Callable[[Trial], None]) -> Iterator[Trial]:
+        """The models to check, the best first. `on_leader` hears of each best so far."""
+        for ladders in self._lists():
+            first = len(self.tried)
+            best = None
+            for trial in chain.from_iterable(ladder() for ladder in ladders):
+                self.tried.append(trial)
+                if best is None or self._beats(trial, best):
+                    best = trial
+                    on_leader(best)
+            if best is None:
+                continue
+            simplest, *others = self.tried[first:]
+            others.sort(key=lambda trial: -trial.scores.sum())
+            yield best
+            yield from (trial for trial in [*others[:_RUNNERS_UP], simplest] if trial is not best)
+
+    def best_scores(self) -> dict[str, float]:
+        """The highest mean held-out score under each model's name."""
+        trials = sorted([self.independent, *self.tried], key=lambda trial: trial.scores.sum())
+        return {each.form.name: float(each.scores.mean()) for each in trials if self.held.any()}
+
+    def _beats(self, one: Trial, other: Trial) -> bool:
+        labels = self.data.clusters[self.held]
+        return beats(one.scores - other.scores, labels, one.price - other.price)
+
+    def _can_go_on(self) -> bool:
+        allowed = _WORK + _WORK_FOR_A_VISIT * self.data.visits.nnz
+        self.out_of_work = self.model == "auto" and self.fitter.work > allowed
+        return bool(self.held.any()) and not self.out_of_work
+
+    def scored(self, fitted: Fitted) -> Trial:
+        form = fitted.form
+        sizes = len(np.unique(self.data.sizes)) if form.given_size else 1
+        scores = self._scores(fitted, fitted.mix(fitted.recency))
+        return Trial(form, fitted.point, scores, followers=form.types * sizes)
+
+    def _scores(self, fitted: Fitted, mix: Floats, odds: Floats | float = 1.0) -> Floats:
+        point = fitted.point.at_level(fitted.recent_level)
+        return fitted.scores(self.unseen, fitted.sums, point, mix, odds)
+
+    def _by_response(self, one: Fitted, lasting: bool) -> Fitted:
+        """Types that differ in their response to rewards, from a fit of one type."""
+        start = one.point.of_types(np.zeros(len(_RESPONSES), dtype=np.int64))
+        start = start._replace(weights=start.weights * _RESPONSES)
+        form = one.form._replace(types=len(_RESPONSES), responses=True, lasting=lasting)
+        return self.fitter.fit(self.train, form, start)
+
+    def _by_taste(self, fewer: Fitted, types: int) -> Fitted:
+        """So many types with their own tastes. The commoner a type, the more copies it starts."""
+        shares = fewer.shares.mean(axis=0)
+        new = types - len(shares)
+        copied = np.searchsorted(shares.cumsum(), (np.arange(new) + 0.5) / new)
+        parents = np.r_[np.arange(len(shares)), copied]
+        start = fewer.point.of_types(parents)
+        start.prevalence[0] -= np.log(np.bincount(parents))[parents]
+        noise = self.rng.normal(0, _TASTE_NOISE, start.utilities.shape)
+        start = start._replace(utilities=start.utilities + noise)
+        return self.fitter.fit(self.train, fewer.form._replace(types=types, tastes=True), start)
+
+    def _one_type(self, given_size: bool) -> Fitted:
+        form = Form(self.family, given_size=given_size)
+        return self.fitter.fit(self.train, form, self.independent.point)
+
+    def _lasting(self, given_size: bool, tastes: bool) -> Iterator[Trial]:
+        fitted = self._by_response(self._one_type(given_size), lasting=True)
+        yield from self._tastes(fitted) if tastes else [self.scored(fitted)]
+
+    def _anonymous(self, given_size: bool) -> Iterator[Trial]:
+        """Each set is of a type of its own, whoever made it."""
+        fitted = self._one_type(given_size)
+        one = self.scored(fitted)
+        yield one
+        if fitted.responds and self._can_afford(one, len(_RESPONSES)):
+            three = self._by_response(fitted, lasting=False)
+            trial = self.scored(three)
+            yield trial
+            if self._beats(trial, one):
+                fitted = three
+        yield from self._tastes(fitted)
+
+    def _tastes(self, fitted: Fitted) -> Iterator[Trial]:
+        """Twice as many types each time."""
+        last = self.scored(fitted)
+        while self._can_afford(last, types := max(2 * last.form.types, _FEWEST_TASTES)):
+            fitted = self._by_taste(fitted, types)
+            trial = self.scored(fitted)
+            yield trial
+            if not self._beats(trial, last):
+                return
+            last = trial
+
+    def _can_afford(self, like: Trial, types: int) -> bool:
+        followers = types * like.followers // like.form.types
+        cells = max(followers * self.data.posted.size, types * len(self.train))
+        small = types <= _MOST_TYPES and followers <= _MOST_FOLLOWERS and cells <= _MOST_CELLS
+        return small and self._can_go_on()
+
+    def _couplings(self) -> Iterator[Trial]:
+        """On each graph, ever weaker ridges, until the score falls or the sampler gives out."""
+        if not self._can_go_on() or (self.model == "auto" and not self._pairs_are_left()):
+            return
+        plain = self.fitter.fit(self.train, self.independent.form, self.independent.point)
+        together = self.train.visits.T @ self.train.visits
+        for graph in coupling_graphs(self.train):
+            expected = len(self.train) * self.data.frame.rates[graph.pairs].prod(axis=1)
+            excess = np.abs(together[tuple(graph.pairs.T)] - expected).max()
+            ridge = max(float(excess), 1.0) / _FIRST_COUPLING
+            form = Form(Family(graph, self.family.nonempty))
+            last = plain
+            best = self.independent._replace(
+                point=plain.point._replace(couplings=np.zeros(len(graph.pairs)))
+            )
+            while ridge >= _WEAKEST_RIDGE and self._can_go_on():
+                try:
+                    last = self.fitter.fit(self.train, form._replace(ridge=ridge), best.point, last)
+                except OutOfReach:
+                    self.limited = True
+                    break
+                trial = self.scored(last)
+                yield trial
+                if np.mean(trial.scores - best.scores) < _PRICE_OF_A_FOLLOWER:
+                    break
+                best = trial
+                ridge /= _RIDGE_STEP
+
+    def _pairs_are_left(self) -> bool:
+        """Whether couplings could beat the best model so far, which is far cheaper than trying.
+
+        Each pair that it misses is fitted alone, as a Poisson count, on top of that model. If such
+        pairs add little to it on the held-out sets, then couplings alone will not catch up.
+        """
+        if Listed.takes(self.data):
+            return True
+        best = max(self.tried, key=lambda trial: trial.scores.sum())
+        fitted = self.fitter.at(self.train, best.form, best.point)
+        busy = np.argsort(-self.data.frame.rates, kind="stable")[:_BUSIEST]
+        seen = self.train.pair_rates(busy)
+        made = fitted.simulate(self.train, self.fitter.effort, self.rng).pair_rates(busy)
+        ridges = _RIDGE_STEP ** np.arange(6)[:, None] / len(self.train)
+        steps = np.log((seen + ridges) / (made + ridges))
+        # Many weak couplings are tried, and a few strong ones.
+        strong = steps[0] * (seen - made) * len(self.train) > 2 * np.log(len(busy))
+        steps = np.r_[steps, steps[:2] * strong]
+        later = fitted.simulate(self.unseen, self.fitter.effort, self.rng).pair_rates(busy)
+        costs = np.expm1(steps) @ later
+        top = np.argmax(steps @ self.unseen.pair_rates(busy) - costs)
+        couplings = np.zeros((len(busy), len(busy)))
+        couplings[np.triu_indices(len(busy), 1)] = steps[top]
+        visits = self.unseen.visits[:, busy]
+        gains = (visits * (visits @ couplings)).sum(axis=1) - costs[top]
+        explained = np.sum(best.scores - self.independent.scores)
+        return beats(gains, self.data.clusters[self.held], price=explained / 2)
+
+    def final(self, trial: Trial, rng: Generator) -> tuple[Fitted, SiteEffects]:
+        """The trial's model, fitted to all the sets."""
+        fitter = replace(self.fitter, effort=2 * self.fitter.effort, rng=rng)
+        fitted = fitter.fit(self.data, trial.form, trial.point)
+        while fitted.form.tastes and fitted.form.types > 1:
+            sets = summing(self.data.clusters) @ fitted.shares + 1e-12
+            people = sets.sum(axis=0) ** 2 / (sets**2).sum(axis=0)
+            if people.min() >= _FEWEST_PEOPLE:
+                break
+            kept = np.argsort(-people)[: max(np.sum(people >= _FEWEST_PEOPLE), 1)]
+            form = fitted.form._replace(types=len(kept))
+            fitted = fitter.fit(self.data, form, fitted.point.of_types(kept))
+        return fitter.with_site_effects(fitted)
+
+
+def _log_odds_of_moving(independent: Fitted) -> float:
+    """The posterior log-odds that rewards move visits, rather than add them.
+
+    Sets cannot tell, since a period's level hides the difference. The series of levels can: under
+    the right model, each period's total of visits is better forecast from those before it.
+    """
+    data = independent.data
+    visits = data.seen.sum(axis=1) + 1
+    point = independent.point.at_level(independent.point.levels.mean())
+    added = independent.visits(point, data.counts[:, None, None]).sum(axis=(1, 2))
+    chance = data.sizes.var() / data.sizes.mean() / visits
+    moving = drift(np.log(visits / (data.counts + 1)), chance)
+    adding = drift(np.log(visits / (added + 1)), chance)
+    return moving.evidence - adding.evidence + _PRIOR_LOG_ODDS
