@@ -47,32 +47,35 @@ def evaluate(
     from qrgame.planning.plan import forecast_keys
 
     game, posted = _read(**situation)
-    outlook, facts = None, {}
+    outlook = None
+    facts = {}
     with progress_bar("Evaluating"):
         result = qrgame.evaluate(game, posted, kind, sampler=sampler, seed=seed, effort=effort)
         before = after = result.visit_rates
         columns = {"Site": list(result.sites), "Visit rate": [f"{rate:.2%}" for rate in after]}
         if isinstance(game, qrgame.Game):
             columns["Site"] = wording.site_labels(game)
-            if posted is not None or game.spec.crowd:
-                flat = game.rewards.present if posted is None else game.rewards.flat(posted)
-                # In JSON, only a range depends on the rates before.
-                if posted is not None and (game.spec.fit or not as_json):
-                    before = visit_rates(game, None, sampler, seed)
-                outlook = qrgame.forecast(
-                    game, flat, sampler, seed, rates=after, present_rates=before
-                )
-                columns = wording.site_columns(game, flat, before, after, None, outlook)
-                facts = wording.forecast_facts(game, flat, outlook)
-            if kind:
-                figures = result.objective, result.objective_error
-                facts["Objective"] = wording.objective_in_words(game, kind, *figures)
+        if isinstance(game, qrgame.Game) and (posted is not None or game.spec.crowd):
+            flat = game.rewards.present if posted is None else game.rewards.flat(posted)
+            # In JSON, only a range and the payoff's change depend on the rates before.
+            if posted is not None and (game.spec.fit or game.spec.leader or not as_json):
+                before = visit_rates(game, None, sampler, seed)
+            outlook = qrgame.forecast(game, flat, sampler, seed, rates=after, present_rates=before)
+            columns = wording.site_columns(game, flat, before, after, None, outlook)
+            facts = wording.forecast_facts(game, flat, outlook, payoff=bool(game.spec.leader))
     if as_json:
-        print_json(result.to_dict() | forecast_keys(outlook))
+        print_json(result.to_dict() | forecast_keys(game, outlook))
         return
+    if facts:
+        print_facts(facts)
+        click.echo()
     print_sites(columns, after if posted is None else after - before)
-    facts["log Z"] = wording.with_error(result.log_partition, result.log_partition_error)
-    print_facts(facts | wording.assurance(result))
+    technical = {"log Z": wording.with_error(result.log_partition, result.log_partition_error)}
+    if kind and isinstance(game, qrgame.Game):
+        figures = result.objective, result.objective_error
+        technical["Objective"] = wording.objective_in_words(game, kind, *figures)
+    click.echo("\nTechnical details", nl=False)
+    print_facts(technical | wording.assurance(result))
 
 
 @click.command(cls=Sectioned)

@@ -40,7 +40,8 @@ def pilot(
     from qrgame.formats.sheet import check_replaceable, sheet_periods, write_sheet
     from qrgame.planning.forecast import visit_rates
     from qrgame.planning.pilot import LIFT, costed
-    from qrgame.planning.wording import figure, span, tally
+    from qrgame.planning.wishes import has_weights
+    from qrgame.planning.wording import figure, matter, span, tally, whom
 
     labels = sheet_periods(periods)
     check_replaceable(output, labels)
@@ -48,33 +49,38 @@ def pilot(
     # A pilot that is written a week at a time must not repeat itself.
     lot = seed + crc32(labels[0].encode())
     sheets = list(qrgame.pilot(game, len(labels), whole=whole, seed=lot, sampler=sampler))
-    present, assumed = visit_rates(game, None, sampler, seed), costed(game, sheets[0]) is not game
+    present = visit_rates(game, None, sampler, seed)
+    assumed = not has_weights(game)
     outlooks = [
         qrgame.forecast(costed(game, s), s, sampler, seed, present_rates=present) for s in sheets
     ]
     write_sheet(output, game, labels, sheets, None if assumed else [o.earned for o in outlooks])
     # A range that rests on an assumed weight would look surer than it is.
     costs = [o.payout._replace(low=None, high=None) if assumed else o.payout for o in outlooks]
-    total, idle = sum(cost.expected for cost in costs), game.crowd * float(sum(sheets) @ present)
+    total = sum(cost.expected for cost in costs)
     if as_json:
         rows = zip(labels, sheets, costs, strict=True)
         each = [{"period": p, "rewards": s.tolist(), "payout": c._asdict()} for p, s, c in rows]
         print_json({"periods": each, "total_payout": total, "assumed_weight": assumed})
     else:
-        columns = {
-            "Period": labels,
-            "Points posted": [figure(sheet.sum()) for sheet in sheets],
-            "Payout": [tally(cost.expected) for cost in costs],
-        } | ({} if costs[0].low is None else {"90% range": [span(cost) for cost in costs]})
-        print_table(list(columns), zip(*columns.values(), strict=True))
-        whom = "the whole crowd" if game.spec.crowd else "each follower"
+        idle = game.crowd * float(sum(sheets) @ present)
         caution = (
             "What a point does is not known yet, so this assumes that the top reward makes the "
-            f"odds of a visit {LIFT} times as high. If points do nothing, the cost is "
+            f"odds of a visit {LIFT} times as high. If points do nothing, the payout is "
             f"{tally(idle)}; if they do more, it is higher. --points-to-double states a guess."
         )
-        cost = f"{tally(total)} points to {whom}, over all the periods"
-        print_facts({"Payout": cost, "Caution": caution if assumed else None})
+        payout = f"{tally(total)} points to {whom(game)}, over all the periods."
+        print_facts({"Payout": payout, "Caution": caution if assumed else None})
+        columns = {
+            "Period": labels,
+            "Sites with points": [f"{matter(sheet).sum():,}" for sheet in sheets],
+            "Points posted": [figure(sheet.sum()) for sheet in sheets],
+            "Payout": [tally(cost.expected) for cost in costs],
+        }
+        if costs[0].low is not None:
+            columns["90% range"] = [span(cost) for cost in costs]
+        click.echo()
+        print_table(list(columns), zip(*columns.values(), strict=True))
     click.echo(
         f"Wrote {output}. Post it, record the visits, then run `qrgame learn` with --rewards.",
         err=True,

@@ -46,12 +46,19 @@ wish_options = section(
     click.option(
         "--spread-evenly", is_flag=True, help="Want even visits; the quietest sites first."
     ),
-    click.option("--wanted", type=INPUT, help="Want at least this: site,visits or site,rate rows."),
+    click.option(
+        "--wanted",
+        type=INPUT,
+        help="A table of `site`, with the least `visits` or `rate` wanted, or `at_most`, or both.",
+    ),
     click.option(
         "--promote", multiple=True, metavar="SITE", help="Want more visits here. Repeatable."
     ),
     click.option("--promote-list", type=INPUT, help="A table of `site`s to promote."),
     click.option("--promote-by", type=float, help="The factor on their odds.  [default: 3]"),
+    click.option(
+        "--values", type=INPUT, help="For --game payoff, what a visit is worth: site,value rows."
+    ),
 )
 
 
@@ -106,8 +113,9 @@ def with_wish(
     promote_list: Path | None = None,
     promote_by: float | None = None,
     wanted: Path | None = None,
+    values: Path | None = None,
 ) -> "qrgame.Game":
-    """The game with the target that was wished for, if one was."""
+    """The game with the target or the values that were wished for, if any were."""
     from qrgame.formats.tables import read_table
     from qrgame.planning import wishes
     from qrgame.planning.forecast import visit_rates
@@ -116,18 +124,20 @@ def with_wish(
         promote = [*promote, *read_table(promote_list, "site").text("site")]
     if promote_by is not None and not promote:
         raise InputError("--promote-by goes with --promote or --promote-list")
+    if values and kind != "payoff":
+        raise InputError("--values goes with --game payoff")
     if not (count := bool(wanted) + spread_evenly + bool(promote)):
-        return game
+        return wishes.with_values(game, values) if values else game
     if count > 1:
         raise InputError("give one of --wanted, --spread-evenly and --promote")
     if kind != "dm":
         raise InputError("--wanted, --spread-evenly and --promote go with --game dm")
     if wanted:
-        return wishes.with_least_rates(game, wishes.read_wanted_rates(wanted, game), sampler, seed)
+        floors, ceilings = wishes.read_wishes(wanted, game)
+        return wishes.with_least_rates(game, floors, at_most=ceilings)
     present = visit_rates(game, None, sampler, seed)
     if spread_evenly:
-        even = wishes.with_wanted_rates(game, wishes.spread_evenly(present, game, sampler, seed))
-        return wishes.quietest_first(even, sampler, seed)
+        return wishes.with_wanted_rates(game, wishes.spread_evenly(present, game, sampler, seed))
     factor = wishes.PROMOTION if promote_by is None else promote_by
     rates = wishes.promoted(game, promote, present, factor, sampler, seed)
     return wishes.with_wanted_rates(game, rates)

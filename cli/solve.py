@@ -11,9 +11,13 @@ from qrgame.cli.evaluate import read_rewards
 from qrgame.cli.options import INPUT, KIND, OUTPUT, bundle, section
 from qrgame.cli.summary import print_plan
 from qrgame.cli.terminal import print_json, progress_bar
+from qrgame.runtime.deadline import seconds_left
 from qrgame.runtime.errors import InputError
+from qrgame.runtime.files import check_output
 
 EXAMPLES = {"dm": "county", "zero-sum": "patrol", "payoff": "security"}
+INTERRUPTED = 130
+"""The exit code that shells give to Ctrl-C."""
 
 
 @click.command(cls=options.Sectioned)
@@ -28,6 +32,12 @@ EXAMPLES = {"dm": "county", "zero-sum": "patrol", "payoff": "security"}
 )
 @options.json_option
 @bundle("wish", planning.wish_options)
+@section(
+    "Limits",
+    click.option(
+        "--safe-payout", type=float, help="As --max-payout, but for the top of the 90% range."
+    ),
+)
 @bundle("limits", planning.limit_options)
 @bundle("rules", planning.rule_options)
 @section(
@@ -40,6 +50,11 @@ EXAMPLES = {"dm": "county", "zero-sum": "patrol", "payoff": "security"}
 @section(
     "Running",
     click.option("--start", type=INPUT, help="Start from a sheet, or from --json output."),
+    click.option(
+        "--starts",
+        type=click.IntRange(min=1),
+        help="How many starts to try if the problem is not convex. By default, more if cheap.",
+    ),
     click.option("--checkpoint", type=OUTPUT, help="Save each round here; resume if it exists."),
     click.option("--trace", type=OUTPUT, help="Write a row for each round to this CSV file."),
 )
@@ -50,6 +65,7 @@ def solve(
     kind: str,
     as_json: bool,
     wish: dict[str, Any],
+    safe_payout: float | None,
     limits: dict[str, Any],
     rules: dict[str, Any],
     sheet: Path | None,
@@ -57,6 +73,7 @@ def solve(
     report: Path | None,
     setting: dict[str, Any],
     start: Path | None,
+    starts: int | None,
     checkpoint: Path | None,
     trace: Path | None,
     sampler: "qrgame.Sampler",
@@ -64,58 +81,101 @@ def solve(
     optimiser: "qrgame.Descent | qrgame.PaperSgd",
 ) -> None:
     """Find the best rewards. With no GAME file, solve a simulated example."""
-    from qrgame.formats.sheet import check_replaceable, read_sheet, sheet_periods
+    from qrgame.formats.sheet import read_sheet
+    from qrgame.planning import wishes
+    from qrgame.planning.plan import safe_plan
     from qrgame.planning.rules import Rules
-    from qrgame.planning.wishes import wants_at_least
+
+    if safe_payout is not None and checkpoint:
+        raise InputError("--safe-payout solves several games, so it takes no --checkpoint")
+    _check_outputs(sheet, period, report, trace, checkpoint)
+    game = qrgame.load_game(file) if file else qrgame.example_game(EXAMPLES[kind])
+    game = planning.in_setting(game, [period] if period else [], **setting, **limits)
+    _check_effect(game)
+    if "last" in rules:
+        rules["last"] = read_sheet(rules["last"], game, latest=True)
+    first = read_rewards(start, game)
+    spreading = wish["spread_evenly"]
+    interrupted = False
 
     def show(step: "qrgame.Step") -> None:
-        turn, steps = step.iteration + 1, getattr(optimiser, "T", None)
+        turn = step.iteration + 1
+        steps = getattr(optimiser, "T", None)
         done = turn / steps if steps else step.gain / (step.gain + step.gap or 1)
         update(done, f"round {turn}, {step.sampler}, {step.milp_solves} MILP solves")
 
-    def wished(game: "qrgame.Game") -> "qrgame.Game":
-        return planning.with_wish(game, kind, sampler, seed, **wish)
+    def spread_under_cap(capped: "qrgame.Game") -> "qrgame.Game":
+        return wishes.quietest_first(capped.replace(target=game.to_dict()["target"]), sampler, seed)
 
-    periods, interrupted = [] if period is None else [period], False
-    if sheet and not periods:
-        raise InputError("--sheet needs --period: the label that its visits will have")
-    if sheet:
-        check_replaceable(sheet, sheet_periods(periods))
-    game = qrgame.load_game(file) if file else qrgame.example_game(EXAMPLES[kind])
-    game = planning.in_setting(game, periods, **setting, **limits)
-    if "last" in rules:
-        rules["last"] = read_sheet(rules["last"], game, latest=True)
-    with progress_bar("Solving") as update:
-        game = wished(Rules(**rules).narrow(game))
+    def plan_under(cap: float | None) -> "qrgame.Plan":
+        nonlocal interrupted
+        capped = game if cap is None else wishes.with_limits(game, payout=cap)
+        capped = spread_under_cap(capped) if spreading else capped
         try:
             solution = qrgame.solve(
-                game,
+                capped,
                 kind,
                 sampler=sampler,
                 optimiser=optimiser,
                 seed=seed,
-                start=read_rewards(start, game),
+                start=first,
+                starts=starts,
                 callback=show,
-                checkpoint=checkpoint,
+                # If the time ran out while the wish was set, this is not the game to resume.
+                checkpoint=checkpoint if seconds_left() > 0 else None,
             )
         except qrgame.Interrupted as interruption:
-            solution, interrupted = interruption.solution, True
-        plan = qrgame.make_plan(game, solution, kind, **rules, sampler=sampler, seed=seed)
-    if wish["spread_evenly"] and wants_at_least(game):
-        click.echo("The cap cannot buy even rates: the plan wants a floor instead.", err=True)
+            solution = interruption.solution
+            interrupted = True
+        return qrgame.make_plan(capped, solution, kind, **rules, sampler=sampler, seed=seed)
+
+    with progress_bar("Solving") as update:
+        game = planning.with_wish(Rules(**rules).narrow(game), kind, sampler, seed, **wish)
+        plan = plan_under(None) if safe_payout is None else safe_plan(game, safe_payout, plan_under)
     try:
-        if trace:
-            solution.write_trace(trace)
-        if interrupted:
-            raise SystemExit(130)
-        if sheet:
-            plan.write_sheet(sheet, periods[0])
+        if sheet and period and not interrupted:
+            plan.write_sheet(sheet, period)
             click.echo(f"Wrote {sheet}.", err=True)
-        if report:
-            qrgame.write_report(report, plan, period, wished if wish["spread_evenly"] else None)
+        if report and not interrupted:
+            qrgame.write_report(report, plan, period, spread_under_cap if spreading else None)
             click.echo(f"Wrote {report}.", err=True)
-    finally:  # a file that cannot be written must not cost the answer
+    finally:  # a file that cannot be written must not cost the answer, or the other files
         if as_json:
             print_json(plan.to_dict())
         else:
-            print_plan(plan)
+            print_plan(plan, spreading)
+        if trace:
+            plan.solution.write_trace(trace)
+    if interrupted:
+        raise SystemExit(INTERRUPTED)
+
+
+def _check_outputs(
+    sheet: Path | None,
+    period: str | None,
+    report: Path | None,
+    trace: Path | None,
+    checkpoint: Path | None,
+) -> None:
+    from qrgame.formats.sheet import check_replaceable, sheet_periods
+
+    if sheet and not period:
+        raise InputError("--sheet needs --period: the label that its visits will have")
+    if sheet and period:
+        check_replaceable(sheet, sheet_periods([period]))
+    if report:
+        check_output(report, "report")
+    if trace:
+        check_output(trace, "trace")
+    if checkpoint:
+        check_output(checkpoint, "checkpoint")
+
+
+def _check_effect(game: "qrgame.Game") -> None:
+    from qrgame.game.fit_report import fit_report
+
+    if fit_report(game).effect_unclear:
+        raise InputError(
+            "the records cannot tell the effect of points from zero, so a plan might buy nothing. "
+            "Measure it with `qrgame pilot`, or state it with --points-to-double"
+        )

@@ -1,28 +1,30 @@
-"""Rules on what may be posted, as a MILP in which each reward takes one of a few levels."""
+"""Rules on what may be posted, and the plans that they allow in a game.
+
+Choosing a level for each reward, within the rules and the game's linear limits, is a MILP.
+"""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import combinations, product
 
 import numpy as np
-from scipy import sparse
 
 from qrgame.game.game import Game
-from qrgame.planning.wishes import narrowed
-from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.game.limits import Limits
+from qrgame.oracle.queries import Solver
+from qrgame.planning.wishes import mean_weights, narrowed
+from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline, seconds_left
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.errors import InputError, SolverError
 
-TOLERANCE = 5e-4
-"""How far a choice's cost may be from the least."""
-CORE = 100
-"""How many levels the MILP may use beside those of its LP relaxation: the next cheapest."""
-MOST_LEVELS = 15_000
-"""Past about this many each way, each reward is offered fewer."""
-_SLOW_HEURISTICS = ("feasibility_jump", "rins", "rens", "root_reduced_cost")
-_SWITCHED_OFF = ("output_flag", "mip_allow_restart", "mip_detect_symmetry")
-Levels = tuple[Ints, Floats]
-"""Places of rewards, in rising order, and a level for each."""
+ROUNDING = 1e-9
+"""A reward this near to a bound or a level is at it."""
+NEAREST_RUNGS = 12
+MOST_RUNGS = 3000
+"""`nearest` offers each reward that many levels each way, up to about this many in all."""
+SATURATED = 40.0
+"""More utility than this changes no probability, so an unbounded reward's levels end there."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +40,11 @@ class Rules:
 
     def __post_init__(self) -> None:
         for name in ("max_sites", "max_change", "max_total_change"):
-            if (most := getattr(self, name)) is not None and not 0 <= most < math.inf:
+            most = getattr(self, name)
+            if most is not None and not 0 <= most < math.inf:
                 raise InputError(f"{name.replace('_', ' ')}: must be 0 or more, not {most}")
+        if self.max_sites is not None and self.max_sites % 1:
+            raise InputError(f"max sites: must be a whole number, not {self.max_sites}")
         if (self.last is None) != (self.max_change is None and self.max_total_change is None):
             raise InputError("a limit on change and the last sheet go together: give both")
         if not np.isfinite(self.points).all():
@@ -50,56 +55,6 @@ class Rules:
     def __bool__(self) -> bool:
         return self.discrete or self.max_sites is not None or self.last is not None
 
-    @property
-    def discrete(self) -> bool:
-        return self.whole or len(self.points) > 0
-
-    def last_posted(self, game: Game) -> Floats:
-        """A site that is now barred must drop its points, and that counts as no change."""
-        last = np.zeros(len(game.rewards.names)) if self.last is None else self.last
-        sites = game.details.rewardable if game.rewards.on == "sites" else None
-        return last * sites if sites else last
-
-    def bounds(self, game: Game) -> tuple[Floats, Floats]:
-        """The bounds that these rules alone put on each reward."""
-        last, listed = self.last_posted(game), np.r_[0, self.points]
-        change = math.inf if self.max_change is None else self.max_change
-        least, most = (listed.min(), listed.max()) if len(self.points) else (-math.inf, math.inf)
-        return np.maximum(last - change, least), np.minimum(last + change, most)
-
-    def narrow(self, game: Game) -> Game:
-        """The game to solve first, within those bounds. Rules that leave no level fail at once."""
-        if self:
-            self.levels(game, game.rewards.initial)
-        bounded = len(self.points) or self.max_change is not None
-        return narrowed(game, *self.bounds(game)) if bounded else game
-
-    def levels(self, game: Game, centre: Floats) -> Levels:
-        """The levels on offer, which crowd near `centre`."""
-        limits, own = game.rewards.limits, self.bounds(game)
-        lower, upper = np.maximum(limits.lower, own[0]), np.minimum(limits.upper, own[1])
-        if len(self.points):
-            levels = np.tile(np.r_[0.0, self.points], (len(centre), 1))
-        else:
-            width = np.clip(upper - lower, 0, 4 * np.abs(centre).max() or 1)[:, None]
-            steps = width * 0.6 ** np.arange(12, 0, -1)
-            if self.whole:
-                lower, upper = np.ceil(lower - 1e-9), np.floor(upper + 1e-9)
-                centre = centre.round()
-                steps = np.maximum(width ** np.linspace(0, 1, 12), np.arange(1, 13))
-            steps = steps[:, :: min(1 + steps.size // MOST_LEVELS, 12 if self.whole else 4)]
-            ends = lower, upper, 0 * centre, self.last_posted(game), centre
-            levels = np.column_stack([*ends, centre[:, None] - steps, centre[:, None] + steps])
-            levels = levels.round() if self.whole else levels
-        levels.sort(axis=1)
-        valid = (levels >= lower[:, None] - 1e-9) & (levels <= upper[:, None] + 1e-9)
-        valid &= np.isfinite(levels) & (levels != np.c_[centre * np.nan, levels[:, :-1]])
-        if not valid.any(axis=1).all():
-            name = game.rewards.names[valid.any(axis=1).argmin()]
-            what = "whole number" if self.whole and self.last is None else "such number"
-            raise InputError(f"{self}: no {what} is within the limits for {name!r}")
-        return np.nonzero(valid)[0], levels[valid] + 0.0
-
     def __str__(self) -> str:
         asked = {
             "whole points": self.whole,
@@ -109,74 +64,186 @@ class Rules:
         }
         return ", ".join(rule for rule, applies in asked.items() if applies) or "rewards"
 
-    def nearest(self, game: Game, rewards: Floats) -> Floats:
-        """The rewards within these rules and the game's linear limits that are nearest to these."""
-        place, level = self.levels(game, rewards)
-        distance = (level - rewards[place]) ** 2 / max(np.square(rewards).max(), 1e-6)
-        return self.choose(game, (place, level), distance, 0 * level, [])[0]
+    @property
+    def discrete(self) -> bool:
+        return self.whole or len(self.points) > 0
 
-    def choose(
-        self, game: Game, levels: Levels, cost: Floats, excess: Floats, shunned: Sequence[Floats]
-    ) -> tuple[Floats, float]:
-        """The cheapest choice of levels, and its cost. If it can, their excess is 0 or less."""
-        (place, level), (weights, least, most) = levels, game.rewards.limits.all_rows
-        rows = list(zip(weights[:, place] * level, least, most, strict=True))
-        if self.max_sites is not None:
-            rows.append((level != 0, -np.inf, self.max_sites))
-        if self.max_total_change is not None:
-            change = np.abs(level - self.last_posted(game)[place])
-            rows.append((change, -np.inf, self.max_total_change))
-        rows += [(level == each[place], -np.inf, len(each) - 1) for each in shunned]
-        # Between levels, a reward that need not be discrete is a blend of them.
-        binary = self.discrete | (level == 0) & (self.max_sites is not None)
-        shares = _solve(place, binary, cost, [*rows, (excess, -np.inf, 0)])
-        if shares is None:
+    def narrow(self, game: Game) -> Game:
+        """The game to solve first. Rules that leave some reward no level fail at once."""
+        plans = AllowedPlans(self, game, Solver())
+        if not len(self.points) and self.max_change is None:
+            return game
+        return narrowed(game, *plans.own_bounds())
+
+
+class AllowedPlans:
+    """The flat reward vectors that keep both the rules and a game's linear limits.
+
+    A table of levels has a row for each reward, which holds its levels and otherwise NaN.
+    """
+
+    def __init__(self, rules: Rules, game: Game, solver: Solver) -> None:
+        self.rules = rules
+        self.game = game
+        self.solver = solver
+        self.size = len(game.rewards.names)
+        self.most_posted = self.size if rules.max_sites is None else int(rules.max_sites)
+        self.listed = np.union1d(rules.points, 0.0)
+        self.last = np.zeros(self.size) if rules.last is None else rules.last
+        if game.rewards.on == "sites" and game.details.rewardable:
+            self.last = self.last * game.details.rewardable  # a closure counts as no change
+        self.limits = self._limits()
+
+    def own_bounds(self) -> tuple[Floats, Floats]:
+        """The bounds that the rules alone put on each reward."""
+        change = math.inf if self.rules.max_change is None else self.rules.max_change
+        lower = self.last - change
+        upper = self.last + change
+        if len(self.rules.points):
+            return np.maximum(lower, self.listed[0]), np.minimum(upper, self.listed[-1])
+        return lower, upper
+
+    def _limits(self) -> Limits:
+        """The game's, with each bound drawn in to a level."""
+        limits = self.game.rewards.limits
+        lower, upper = self.own_bounds()
+        lower = self._level_above(np.maximum(lower, limits.lower))
+        upper = self._level_below(np.minimum(upper, limits.upper))
+        if (empty := lower > upper + ROUNDING).any():
+            name = self.game.rewards.names[empty.argmax()]
+            what = "whole number" if self.rules.whole and self.rules.last is None else "such number"
+            raise InputError(f"{self.rules}: no {what} is within the limits for {name!r}")
+        return replace(limits, lower=np.minimum(lower, upper), upper=upper)
+
+    def _level_below(self, rewards: Floats) -> Floats:
+        if len(self.rules.points):
+            count = np.searchsorted(self.listed, rewards + ROUNDING)
+            return np.append(-np.inf, self.listed)[count]
+        return np.floor(rewards + ROUNDING) if self.rules.whole else rewards
+
+    def _level_above(self, rewards: Floats) -> Floats:
+        if len(self.rules.points):
+            count = np.searchsorted(self.listed, rewards - ROUNDING)
+            return np.append(self.listed, np.inf)[count]
+        return np.ceil(rewards - ROUNDING) + 0.0 if self.rules.whole else rewards
+
+    def holds(self, rewards: Floats) -> bool:
+        """Whether rewards that stand at levels keep the other rules and the limits too."""
+        if np.count_nonzero(rewards) > self.most_posted:
+            return False
+        most = self.rules.max_total_change
+        if most is not None and np.abs(rewards - self.last).sum() > most * (1 + ROUNDING):
+            return False
+        return self.limits.allow(rewards)
+
+    def either_side(self, rewards: Floats) -> Floats:
+        """A table of each reward's level below and its level above. They are equal at a level."""
+        rewards = rewards.clip(self.limits.lower, self.limits.upper)
+        return np.column_stack([self._level_below(rewards), self._level_above(rewards)])
+
+    def ladder(self, centre: Floats, rungs: int) -> Floats:
+        """A table of the bounds, 0, the last plan, and levels that crowd near `centre`."""
+        lower = self.limits.lower
+        upper = self.limits.upper
+        if len(self.rules.points):
+            levels = np.tile(self.listed, (self.size, 1))
+        else:
+            steps = self._steps(rungs)
+            near = centre[:, None] + np.c_[np.zeros(self.size), steps, -steps]
+            levels = np.column_stack([lower, upper, np.zeros(self.size), self.last, near])
+            levels = np.sort(levels.round() if self.rules.whole else levels, axis=1)
+        valid = np.isfinite(levels) & (levels >= lower[:, None]) & (levels <= upper[:, None])
+        valid[:, 1:] &= levels[:, 1:] != levels[:, :-1]
+        return np.where(valid, levels + 0.0, np.nan)
+
+    def _steps(self, rungs: int) -> Floats:
+        """For each reward, steps that grow geometrically from a small one towards its range."""
+        width = self.limits.upper - self.limits.lower
+        growth = np.arange(rungs) / rungs
+        if self.rules.whole and np.isfinite(width).all():  # a pilot's game may have no weights
+            return np.maximum(width[:, None] ** growth, np.arange(1, rungs + 1))
+        unit = 1 / np.maximum(np.abs(mean_weights(self.game)) * self.game.rewards.reach, ROUNDING)
+        width = np.where(np.isfinite(width), width, SATURATED * unit)
+        smallest = np.ones(self.size) if self.rules.whole else np.minimum(unit, width / rungs)
+        return smallest[:, None] ** (1 - growth) * width[:, None] ** growth
+
+    def every_plan(self, most: int) -> Iterator[Floats]:
+        """Discrete plans, the fewest sites first, whether or not they keep the rows.
+
+        Of a reward's whole numbers it lists `most` and one more, which shows that they are many.
+        """
+        levels = {}
+        for k in np.flatnonzero((self.limits.lower != 0) | (self.limits.upper != 0)):
+            lower = self.limits.lower[k]
+            own = self.listed if len(self.rules.points) else lower + np.arange(most + 2)
+            levels[k] = own[(own >= lower) & (own <= self.limits.upper[k]) & (own != 0)]
+        for count in range(min(self.most_posted, len(levels)) + 1):
+            for posted in combinations(levels, count):
+                for points in product(*(levels[k] for k in posted)):
+                    plan = np.zeros(self.size)
+                    plan[list(posted)] = points
+                    yield plan
+
+    def confined(self, posted: Sets, rising: Sets) -> Limits:
+        """Linear limits, within which any fractions keep the rules on sites and on change.
+
+        Only `posted` rewards may leave 0. Those that are `rising` stay above the last plan and
+        the rest below it, which makes the total change a linear row.
+        """
+        lower = np.where(posted, self.limits.lower, 0.0)
+        upper = np.where(posted, self.limits.upper, 0.0)
+        if self.rules.max_total_change is None:
+            return replace(self.limits, lower=lower, upper=upper)
+        rising = (rising | (lower > self.last)) & (upper >= self.last)
+        signs = np.where(rising, 1.0, -1.0)
+        return replace(
+            self.limits,
+            lower=np.where(rising, np.maximum(lower, self.last), lower),
+            upper=np.where(rising, upper, np.minimum(upper, self.last)),
+            rows=np.vstack([self.limits.rows, signs]),
+            row_lower=np.append(self.limits.row_lower, -np.inf),
+            row_upper=np.append(
+                self.limits.row_upper, self.rules.max_total_change + signs @ self.last
+            ),
+        )
+
+    def nearest(self, rewards: Floats) -> Floats:
+        """The allowed plan with the least squared distance from these rewards."""
+        levels = self.ladder(rewards, max(min(NEAREST_RUNGS, MOST_RUNGS // self.size), 1))
+        distance = (levels - rewards[:, None]) ** 2 / (np.square(rewards).max() or 1)
+        # A run that is out of time still owes an allowed plan.
+        plan = self.cheapest(levels, distance, np.zeros(levels.shape), math.inf)
+        if plan is None or not self.holds(plan):
+            raise InputError(f"{self.rules}: found no such rewards within the other limits")
+        return plan
+
+    def cheapest(
+        self, levels: Floats, cost: Floats, excess: Floats, seconds: float | None = None
+    ) -> Floats | None:
+        """The allowed choice from a table of levels that costs least, if there is one.
+
+        Where it can be, the choice's total `excess` is 0 or less.
+        """
+        from qrgame.models.rules import Knapsack, cheapest_shares
+        from qrgame.models.solvers import SolverFault, Undecided
+
+        offered = ~np.isnan(levels)
+        reward = np.nonzero(offered)[0]
+        level = levels[offered]
+        weights, least, most = self.limits.all_rows
+        rows = list(zip(weights[:, reward] * level, least, most, strict=True))
+        if self.rules.max_sites is not None:
+            rows.append((1.0 * (level != 0), -np.inf, self.most_posted))
+        if self.rules.max_total_change is not None:
+            rows.append((np.abs(level - self.last[reward]), -np.inf, self.rules.max_total_change))
+        # A reward that may be a fraction is a blend of its levels, but is posted or is not.
+        binary = self.rules.discrete | ((level == 0) & (self.rules.max_sites is not None))
+        knapsack = Knapsack(reward, binary, cost[offered], excess[offered], rows)
+        try:
+            shares = cheapest_shares(
+                knapsack, self.solver.name, self.solver.options, seconds or max(seconds_left(), 0)
+            )
+        except (SolverFault, Undecided) as fault:
             check_deadline()
-            raise InputError(f"{self}: found no such rewards within the other limits")
-        return np.bincount(place, shares * level).astype(float), float(shares @ cost)
-
-
-def _solve(
-    place: Ints, binary: Sets, cost: Floats, rows: list[tuple[Floats, float, float]]
-) -> Floats | None:
-    """A share for each level, adding up to 1 at each place. The last row gives way at a price."""
-    import highspy
-
-    count, size, solver = len(place), place[-1] + 1, highspy.Highs()
-    for key in (*_SWITCHED_OFF, *(f"mip_heuristic_run_{name}" for name in _SLOW_HEURISTICS)):
-        solver.setOptionValue(key, False)
-    for key, value in (("abs_gap", TOLERANCE), ("rel_gap", 0.0), ("feasibility_tolerance", 1e-9)):
-        solver.setOptionValue(f"mip_{key}", value)
-    solver.setOptionValue("parallel", "off")
-    if seconds_left() > 0:  # a solve that has run out of time still owes allowed rewards
-        solver.setOptionValue("time_limit", seconds_left() + 1)
-    columns, zeros = np.arange(count), np.zeros(count)
-    weights, least, most = map(np.array, zip(*rows, strict=True))
-    one_each = sparse.csr_array((zeros + 1, (place, columns)))
-    matrix = sparse.vstack([one_each, sparse.csr_array(weights)], format="csr")
-    ends = np.r_[np.ones(size), least], np.r_[np.ones(size), most]
-    solver.addVars(count, zeros, zeros + 1)
-    solver.changeColsCost(count, columns, cost)
-    solver.addRows(len(ends[0]), *ends, matrix.nnz, matrix.indptr, matrix.indices, matrix.data)
-    solver.addCol(1e4, 0, np.inf, 1, np.array([len(ends[0]) - 1]), np.array([-1.0]))
-
-    def run() -> Floats | None:
-        solver.run()
-        if solver.getInfo().primal_solution_status != highspy.kSolutionStatusFeasible:
-            return None
-        shares = np.array(solver.getSolution().col_value[:count])
-        return np.where(np.abs(shares - shares.round()) < 1e-8, shares.round(), shares)
-
-    shares = run()
-    if shares is None or not (shares[binary] % 1).any():
-        return shares
-    core, prices = shares > 0, solver.getSolution().col_dual[:count]
-    core[np.argsort(np.where(core, np.inf, prices), kind="stable")[:CORE]] = True
-    core |= ~binary & (np.bincount(place, core & ~binary) > 0)[place]
-    solver.changeColsIntegrality(count, columns, binary.astype(np.uint8))
-    for allowed, nodes in ((zeros + core, 200), (zeros + 1, 5000)):
-        solver.setOptionValue("mip_max_nodes", nodes)
-        solver.changeColsBounds(count, columns, zeros, allowed)
-        if (shares := run()) is not None:
-            break
-    return shares
+            raise SolverError(f"{self.rules}: {fault}") from None
+        return None if shares is None else np.bincount(reward, shares * level).astype(float)

@@ -7,17 +7,18 @@ from typing import Any
 
 import numpy as np
 
+from qrgame.followers.questions import sample
 from qrgame.formats import history
 from qrgame.formats.sheet import reward_names
 from qrgame.formats.tables import read_table
+from qrgame.game.fit_report import fit_report, with_weight_stated
 from qrgame.game.game import Game
 from qrgame.game.keys import Values
 from qrgame.game.labels import by_label, is_a, is_keyed
 from qrgame.game.names import Names, some
-from qrgame.game.schema import FollowerSpec, RewardsSpec, shaped
+from qrgame.game.schema import FollowerSpec, LeaderSpec, RewardsSpec, shaped
 from qrgame.leader.solve import solve
 from qrgame.planning.attainable import attainable
-from qrgame.planning.forecast import visit_rates
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
 from qrgame.samplers.base import Sampler
@@ -25,6 +26,14 @@ from qrgame.samplers.selection import resolve
 
 PROMOTION = 3.0
 """The usual factor on a promoted site's odds."""
+SIZE_DRAWS = 16384
+"""Enough to give a crowd's mean number of visits to about half a per cent."""
+NEAR_CAP = 0.99
+"""A plan that spends this share of the cap is held by it."""
+LEAST_MOVE = 1e-4
+"""In log-odds. A reward that is nearer to a bound is at it."""
+LEAST_RATE = 1e-12
+"""Rates are kept this far from 0 and 1, so that their odds are finite."""
 
 
 def _site_names(game: Game) -> Names:
@@ -42,36 +51,67 @@ def _by_site(game: Game, values: Any, field: str, missing: float | None = None) 
         raise InputError(f"{field}: must hold numbers only") from None
 
 
+def _with_types(game: Game, keys: Callable[[int, FollowerSpec], Any], **others: Any) -> Game:
+    """`keys(number, spec)` gives what changes in each type of follower."""
+    specs: Any = game.spec.followers or [game.spec.follower]
+    types = [spec.model_copy(update=keys(k, spec)) for k, spec in enumerate(specs)]
+    others |= {"followers": types} if game.spec.followers else {"follower": types[0]}
+    return game.replace(**others)
+
+
 def mean_weights(game: Game) -> Floats:
     """The crowd's mean weight for each reward."""
-    return np.sum([each.share * game.reward_weight(each) for each in game.followers], axis=0)
+    return np.sum([each.share * game.reward_weight(each) for each in game.types], axis=0)
+
+
+def has_weights(game: Game) -> bool:
+    """Whether the game says what a point does."""
+    return all(each.reward_weight is not None for each in game.types)
+
+
+def with_reward_weight(game: Game, weight: float) -> Game:
+    """One stated weight for every follower and reward."""
+    keys = {"reward_weight": np.array(weight)}
+    return _with_types(game, lambda *_: keys, fit=with_weight_stated(game))
 
 
 def with_points_to_double(game: Game, points: float) -> Game:
-    """State the reward weight: this many points at a site double the odds of a visit."""
+    """State the reward weight: this many points at a site double the odds of a visit.
+
+    Records that show no effect of points cannot show that they add visits. In a game learned from
+    those, each visitor keeps their number of visits, and points only move them.
+    """
     if not (points > 0 and math.isfinite(points)):
         raise InputError("points to double: must be a number above 0")
-    # The interval and the replay were for the weight that this one replaces.
-    stated = {"reward_weight_stated": True, "reward_weight_interval": None, "replay": None}
-    fit = game.spec.fit and game.spec.fit | stated
-    weight = {"reward_weight": np.array(math.log(2) / points)}
-    return _with_followers(game, lambda spec: weight, fit=fit)
+
+    def sizes(number: int, spec: FollowerSpec) -> dict[str, Any]:
+        if spec.sizes is not None:
+            return {}
+        sets = sample(game.types[number].model, SIZE_DRAWS).sets
+        return {"sizes": np.bincount(sets.sum(axis=1)) / SIZE_DRAWS}
+
+    fit = fit_report(game)
+    if fit.status and (fit.effect_unclear or not has_weights(game)):
+        game = _with_types(game, sizes)
+    return with_reward_weight(game, math.log(2) / points)
 
 
 def on_top_of(game: Game, standing: Values) -> Game:
     """Take these rewards on sites, or costs if negative, as given: a plan then adds to them."""
     amounts = _by_site(game, standing, "standing rewards", 0.0)
-    weights = [game.reward_weight(each) for each in game.followers]
-    if game.rewards.on != "sites" and np.ptp(weights, axis=1).any():
-        raise InputError("standing rewards: the reward weights are not those of sites")
+    weights = np.array([game.reward_weight(each) for each in game.types])
+    if game.rewards.on != "sites":
+        if np.ptp(weights, axis=1).any():
+            raise InputError("standing rewards: the reward weights are not those of sites")
+        weights = weights[:, :1]
 
-    def shifted(spec: FollowerSpec) -> dict[str, Any]:
-        weight = np.asarray(spec.reward_weight).ravel()[: None if game.rewards.on == "sites" else 1]
-        return {"utility": (0 if spec.utility is None else spec.utility) + weight * amounts}
+    def shifted(number: int, spec: FollowerSpec) -> dict[str, Any]:
+        utility = 0 if spec.utility is None else spec.utility
+        return {"utility": utility + weights[number] * amounts}
 
-    in_all = (amounts + (game.details.standing or 0)).tolist()
-    details = game.details.model_copy(update={"standing": in_all})
-    return _with_followers(game, shifted, site_details=details)
+    in_all = amounts + (game.details.standing or 0)
+    details = game.details.model_copy(update={"standing": in_all.tolist()})
+    return _with_types(game, shifted, site_details=details)
 
 
 def read_mean_rewards(path: str | Path, game: Game) -> Floats:
@@ -79,42 +119,53 @@ def read_mean_rewards(path: str | Path, game: Game) -> Floats:
     return history.read_mean_rewards(path, _site_names(game))
 
 
-def _with_followers(
-    game: Game, keys: Callable[[FollowerSpec], dict[str, Any]], **others: Any
-) -> Game:
-    if one := game.spec.follower:
-        others["follower"] = one.model_copy(update=keys(one))
-    else:
-        others["followers"] = [t.model_copy(update=keys(t)) for t in game.spec.followers or []]
-    return game.replace(**others)
-
-
 def with_closed(game: Game, sites: Sequence[str]) -> Game:
     """Nobody can visit these sites, before or after, and they carry no points."""
-    names, closed = _site_names(game), np.zeros(len(game.sites), dtype=bool)
+    names = _site_names(game)
+    closed = np.zeros(len(game.sites), dtype=bool)
     closed[[names.require(name, "closed") for name in sites]] = True
     if not closed.any():
         return game
     if closed.all():
         raise InputError("closed: every site is closed, so there is nothing to plan")
-    rewardable = (~closed & (game.details.rewardable or True)).tolist()
+    rewardable = ~closed & (game.details.rewardable or True)
     target: Any = game.spec.target
+    if target and target.visit_rates is not None:
+        # Constraints may send the lost visits elsewhere, past the rates wanted there.
+        floors = target.at_least or any(each.model.constraints for each in game.types)
+        rates = target.visit_rates * ~closed
+        target = target.model_copy(update={"visit_rates": rates, "at_least": floors})
     rows: Any = game.spec.constraints or []
-    if target and target.visit_rates is not None:  # constraints may send the lost visits elsewhere
-        floors = target.at_least or any(each.model.constraints for each in game.followers)
-        target = {"visit_rates": target.visit_rates * ~closed, "at_least": floors}
     return game.replace(
         constraints=[*rows, {"weights": closed * 1.0, "upper": 0}],
-        site_details=game.details.model_copy(update={"rewardable": rewardable}),
+        site_details=game.details.model_copy(update={"rewardable": rewardable.tolist()}),
         target=target,
     )
 
 
+def with_values(game: Game, table: str | Path) -> Game:
+    """What a visit to each site is worth to the leader, from rows of `site` and `value`.
+
+    A site with no row keeps the game's own value, and must have one.
+    """
+    rows = read_table(table, "site", "value")
+    leader = game.spec.leader or LeaderSpec()
+    values = game.leader.values[: len(game.sites)].copy()
+    if leader.values is None:
+        values[:] = np.nan
+    values[rows.places(_site_names(game))] = rows.numbers("value")
+    if missing := [game.sites[k] for k in np.flatnonzero(np.isnan(values))]:
+        raise InputError(f"{table}: no value for {some(missing)}; write 0 if a visit has none")
+    keys: Any = leader.model_copy(update={"values": values})
+    return game.replace(leader=keys)
+
+
 def stated_bounds(game: Game) -> tuple[Floats, Floats]:
     """The flat bounds as the game gives them, before the budget and the rows draw them in."""
-    spec, shape = game.spec.rewards or RewardsSpec(), game.rewards.shape
-    lower = np.full(shape, 0.0 if spec.lower is None else spec.lower)
-    return lower.ravel(), np.full(shape, np.inf if spec.upper is None else spec.upper).ravel()
+    spec = game.spec.rewards or RewardsSpec()
+    lower = np.full(game.rewards.shape, 0.0 if spec.lower is None else spec.lower)
+    upper = np.full(game.rewards.shape, np.inf if spec.upper is None else spec.upper)
+    return lower.ravel(), upper.ravel()
 
 
 def with_limits(
@@ -163,44 +214,60 @@ def with_wanted_rates(game: Game, rates: Values) -> Game:
     return game.replace(target={"visit_rates": rates})
 
 
-def with_least_rates(
-    game: Game, rates: Values, sampler: str | Sampler = "fastest", seed: int = 0
-) -> Game:
-    """Want at least these visit rates. A site with none (NaN) keeps its present reward."""
-    wanted, present = _by_site(game, rates, "wanted rates", np.nan), game.rewards.present
-    listed = ~np.isnan(wanted)
+def with_least_rates(game: Game, rates: Values, *, at_most: Values | None = None) -> Game:
+    """Want at least these visit rates, and `at_most` those. NaN, or a site left out, is no wish.
+
+    With floors alone, a site that has none keeps its present reward. With a ceiling, every reward
+    may move, since that is how visits are drawn away.
+    """
+    floors = _by_site(game, rates, "wanted rates", np.nan)
+    ceilings = _by_site(game, {} if at_most is None else at_most, "at_most", np.nan)
+    target: Any = {"visit_rates": np.nan_to_num(floors), "at_least": True}
+    if not np.isnan(ceilings).all():
+        return game.replace(target=target | {"at_most": np.nan_to_num(ceilings, nan=1.0)})
+    listed = ~np.isnan(floors)
     earns = game.rewards.theta[:, : len(listed)]
-    if game.rewards.on != "sites":  # a term may reach unlisted sites, which are to stay as they are
-        wanted = np.where(listed, wanted, visit_rates(game, None, sampler, seed))
+    free = abs(earns) @ listed > 0
     # No reward may push visitors away from a listed site, since more than its wish is welcome.
-    pull, free = mean_weights(game) * (earns @ listed), abs(earns) @ listed > 0
+    pull = mean_weights(game) * (earns @ listed)
+    present = game.rewards.present
     lower = np.where(free, np.where(pull > 0, np.minimum(present, 0), -np.inf), present)
     upper = np.where(free, np.where(pull < 0, np.maximum(present, 0), np.inf), present)
-    target: Any = {"visit_rates": np.nan_to_num(wanted), "at_least": True}
     return narrowed(game, lower, upper).replace(target=target)
 
 
-def wants_at_least(game: Game) -> bool:
-    """Whether a rate above the wanted one is welcome."""
-    return bool(game.spec.target and game.spec.target.at_least)
+def read_wanted_rates(path: str | Path, game: Game) -> Floats:
+    """The least rates in a table of wishes."""
+    return read_wishes(path, game)[0]
 
 
-def read_wanted_rates(path: str | Path, game: Game, present: Values | None = None) -> Floats:
-    """From rows of `site`, and `rate` or `visits` a period. Other sites get `present`, or NaN."""
-    table, size = read_table(path, "site"), len(game.sites)
-    given, visits = (table.numbers(column, blank=np.nan) for column in ("rate", "visits"))
-    if "visits" in table.columns and game.spec.crowd is None:
-        raise InputError(f"{path}: visits need a `crowd`, which `learn` writes; give rates")
-    for wrong, reason in (
-        (np.isnan(given) == np.isnan(visits), "give a rate or visits, in a column of that name"),
-        ((given < 0) | (given > 1), "a rate is 0 to 1, or such as 15%; call counts `visits`"),
-        ((visits < 0) | (visits > game.crowd), f"visits are 0 to the crowd, {game.crowd:.4g}"),
-    ):
+def read_wishes(path: str | Path, game: Game) -> tuple[Floats, Floats]:
+    """Each site's least rate, from `rate` or `visits`, and its most, from `at_most`; or NaN."""
+    table = read_table(path, "site")
+    rate, visits, most = (table.numbers(key, blank=np.nan) for key in ("rate", "visits", "at most"))
+    is_share = np.array(["%" in cell for cell in table.columns.get("at most", [""] * len(most))])
+    floor = np.fmax(rate, visits / game.crowd)
+    ceiling = np.where(is_share, most, most / game.crowd)
+    if game.spec.crowd is None and (~np.isnan(visits) | (ceiling > 1) & ~is_share).any():
+        raise InputError(f"{path}: visits need a `crowd`, which `learn` writes; give rates, as 15%")
+    counts = f"visits are 0 to the crowd, {game.crowd:.4g}"
+    faults = {
+        "give `visits`, `rate` or `at_most`": np.isnan(floor) & np.isnan(ceiling),
+        "give a rate or visits, not both": ~np.isnan(rate) & ~np.isnan(visits),
+        "a rate is 0 to 1, or such as 15%; call counts `visits`": (rate < 0) | (rate > 1),
+        counts: (visits < 0) | (visits > game.crowd),
+        "at_most cannot be below 0 or above 100%": (most < 0) | (most > 1) & is_share,
+        "at_most is below one visit; write a rate with %, as 15%": (ceiling > 0)
+        & (ceiling < most)
+        & (most < 1),
+        "at_most is below the least that is wanted": ceiling < floor,
+    }
+    for reason, wrong in faults.items():
         if wrong.any():
-            raise table.fault(np.argmax(wrong), reason)
-    rates = np.full(size, np.nan) if present is None else _by_site(game, present, "present")
-    rates[table.places(_site_names(game))] = np.fmax(given, visits / game.crowd)
-    return rates
+            raise table.fault(int(np.argmax(wrong)), reason)
+    ends = np.full((2, len(game.sites)), np.nan)
+    ends[:, table.places(_site_names(game))] = floor, np.minimum(ceiling, 1)
+    return ends[0], ends[1]
 
 
 def spread_evenly(
@@ -212,8 +279,9 @@ def spread_evenly(
     """
     if game is None:
         rates = np.asarray(present, dtype=float)
-        return 0 * rates + rates.mean()
-    present, free = _by_site(game, present, "present"), ~np.logical_or(*game.constraints.forced)
+        return np.full(rates.shape, rates.mean())
+    present = _by_site(game, present, "present")
+    free = ~np.logical_or(*game.constraints.forced)
     even = np.where(free, present @ free / max(free.sum(), 1), present)
     return attainable(game, even, present, sampler, seed)
 
@@ -224,13 +292,17 @@ def quietest_first(game: Game, sampler: str | Sampler = "fastest", seed: int = 0
     Aiming too high spends points on middling sites while quieter ones are still short. The floor
     is the mean rate of the sites whose points, in that plan, only the cap holds back.
     """
-    cap, limits = game.rewards.payout, game.rewards.limits
+    cap = game.rewards.payout
+    limits = game.rewards.limits
     if not 0 < cap < math.inf or game.rewards.on != "sites" or limits.lower.min() < 0:
         return game
     found = solve(game, sampler=resolve(sampler).fastest(), seed=seed)
-    points, rates = found.rewards, found.rates_after
-    held = np.minimum(points - limits.lower, limits.upper - points) * mean_weights(game) > 1e-4
-    if rates is None or held.sum() < 2 or game.crowd * points @ rates < 0.99 * cap:
+    rates = found.rates_after
+    if rates is None or game.crowd * found.rewards @ rates < NEAR_CAP * cap:
+        return game
+    room = np.minimum(found.rewards - limits.lower, limits.upper - found.rewards)
+    held = room * mean_weights(game) > LEAST_MOVE
+    if held.sum() < 2:
         return game
     floor = np.minimum(np.asarray(game.target), rates[held].mean())
     return game.replace(target={"visit_rates": floor, "at_least": True})
@@ -251,17 +323,20 @@ def promoted(
     from scipy.optimize import brentq
     from scipy.special import expit, logit
 
-    names, present = _site_names(game), _by_site(game, present, "present")
+    names = _site_names(game)
     chosen = sorted({names.require(name, "promote") for name in sites})
     if not 0 < len(chosen) < len(game.sites):
         raise InputError("promote: name some of the sites, so that visits can move from the rest")
     if not (factor > 1 and math.isfinite(factor)):
         raise InputError("promote: the factor must be a number above 1")
-    if shut := [game.sites[k] for k in chosen if game.constraints.forced[1][k]]:
+    always, never = game.constraints.forced
+    if shut := [game.sites[k] for k in chosen if never[k]]:
         raise InputError(f"promote: nobody can visit {some(shut)}")
-    odds, lift = logit(np.clip(present, 1e-12, 1 - 1e-12)), math.log(factor)
+    present = _by_site(game, present, "present")
+    odds = logit(np.clip(present, LEAST_RATE, 1 - LEAST_RATE))
     total = expit(odds).sum()
+    lift = math.log(factor)
     odds[chosen] += lift
-    rates = expit(odds - brentq(lambda fall: expit(odds - fall).sum() - total, -1, lift + 1))
-    forced = np.logical_or(*game.constraints.forced)
-    return attainable(game, np.where(forced, present, rates), present, sampler, seed)
+    fall = brentq(lambda fall: expit(odds - fall).sum() - total, -1, lift + 1)
+    wanted = np.where(always | never, present, expit(odds - fall))
+    return attainable(game, wanted, present, sampler, seed)

@@ -5,15 +5,22 @@ import math
 import numpy as np
 
 from qrgame.followers.forecast import Count, Forecast
+from qrgame.game.fit_report import fit_report
 from qrgame.game.game import Game
-from qrgame.paper.algorithms import Theorem
+from qrgame.leader.solution import Theorem
 from qrgame.planning.plan import Plan
-from qrgame.planning.wishes import mean_weights, wants_at_least
+from qrgame.planning.wishes import has_weights, mean_weights
 from qrgame.results import Result
 from qrgame.runtime.arrays import Floats, Sets
 
 Facts = dict[str, str | None]
 """Sentences under their labels. One that is None does not apply."""
+MOST_NAMED = 3
+"""A sentence names this many sites, and counts the rest."""
+MOST_LISTED = 8
+"""A decision with more rewards than this refers to its table."""
+LEAST_SHOWN = 5e-5
+"""A smaller reward prints as 0. A search leaves such traces behind."""
 
 _STATUS = {
     "completed": "completed the steps asked for, converged or not",
@@ -82,7 +89,7 @@ def objective_in_words(
 
 
 def assurance(result: Result) -> Facts:
-    """What a result's guarantee means, and which sampler gave it."""
+    """What a result's guarantee means, and what the samplers and the solver did for it."""
     meaning = _GUARANTEES[result.guarantee]
     if result.guarantee == "bounded" and result.delta and result.delta > 1:
         meaning = (
@@ -91,11 +98,22 @@ def assurance(result: Result) -> Facts:
         )
     if result.risk:
         meaning += f", unless a first estimate was too high (a risk of {result.risk:.0%} at most)"
+    hashing = None
+    if result.hashed_sites:
+        hashing = f"XOR-sampling on {plural(result.hashed_sites, 'site')}"
+        if rest := len(result.sites) - result.hashed_sites:
+            hashing += f", exact rejection on {rest:,}"
+    solves = f"{result.milp_solves:,}"
+    if result.milp_solves:
+        solves += f", of which {result.hashed_queries:,} held a parity"
+    if result.scanned_cells:
+        solves += f"; scans listed {plural(result.scanned_cells, 'hashed cell')} with no solver"
     return {
         "Guarantee": meaning,
         "Doubts": " ".join(result.doubts) or None,
         "Sampler": result.sampler and f"{result.sampler} ({result.reason})",
-        "MILP solves": f"{result.milp_solves:,}",
+        "Hashing": hashing,
+        "MILP solves": solves,
     }
 
 
@@ -127,8 +145,10 @@ def site_columns(
             columns[title] = [amount(game, rate) for rate in rates]
     if outlook and outlook.payout.low is not None:
         columns["90% range"] = [span(each) for each in outlook.site_visits]
-    if wanted is not None and wants_at_least(game):
-        columns["Wanted, at least"] = [amount(game, rate) if rate else "" for rate in wanted]
+    if wanted is not None and game.wished is not None:
+        for title, rates, no_wish in zip(("At least", "At most"), game.wished, (0, 1), strict=True):
+            if (rates != no_wish).any():
+                columns[title] = [amount(game, rate) if rate != no_wish else "" for rate in rates]
     elif wanted is not None:
         columns["Wanted"] = [amount(game, rate) for rate in wanted]
     return columns
@@ -150,14 +170,13 @@ def reward_columns(plan: Plan) -> dict[str, list[str]]:
 
 
 def matter(rewards: Floats) -> Sets:
-    """Which show as other than 0. A search leaves traces behind."""
-    return np.abs(rewards) > 5e-5
+    """Which show as other than 0."""
+    return np.abs(rewards) > LEAST_SHOWN
 
 
 def deters(game: Game) -> bool:
     """Whether points drive followers away, as patrols and tolls do, and so are no prize."""
-    known = all(each.reward_weight is not None for each in game.followers)
-    return known and bool((mean_weights(game) < 0).all())
+    return has_weights(game) and bool((mean_weights(game) < 0).all())
 
 
 def site_sizes(plan: Plan) -> Floats:
@@ -170,117 +189,196 @@ def site_sizes(plan: Plan) -> Floats:
     return found.rates_after - found.rates_before
 
 
-def raised_sites(game: Game, rewards: Floats) -> Sets:
-    """Which sites have a part in a reward that is above its present level."""
+def focus(game: Game, rewards: Floats) -> tuple[Sets, str]:
+    """The sites whose visits show what a plan buys, and what to call them."""
+    if game.wished is not None and (relieved := game.wished[1] < 1).any():
+        return relieved, f"{_the_sites(relieved)} to be relieved"
     rise = rewards - game.rewards.present
     part = abs(game.rewards.theta_transposed) @ (matter(rise) & (rise > 0)) > 0
     part[game.rewards.graph.pairs[part[len(game.sites) :]]] = True
-    return part[: len(game.sites)]
+    raised = part[: len(game.sites)]
+    which = "more points than before" if game.rewards.present.any() else "points"
+    return raised, f"{_the_sites(raised)} with {which}"
 
 
-def raised_in_words(game: Game, raised: Sets) -> str:
-    plain = bool(game.rewards.present.any()) or deters(game)
-    sites = plural(int(raised.sum()), "site" if plain else "rewarded site")
-    return f"at the {sites}" + " with more points than before" * plain
+def _the_sites(sites: Sets) -> str:
+    return "the site" if sites.sum() == 1 else f"the {sites.sum():,} sites"
 
 
-def forecast_facts(game: Game, rewards: Floats, outlook: Forecast | None) -> Facts:
-    """What these flat rewards will cost and bring, and what that rests on."""
+def whom(game: Game) -> str:
+    return "the whole crowd" if game.spec.crowd else "each follower"
+
+
+def _listing(phrases: list[str], most: int = MOST_NAMED) -> str:
+    rest = f" and {len(phrases) - most:,} more" if len(phrases) > most else ""
+    return ", ".join(phrases[:most]) + rest
+
+
+def decision(plan: Plan) -> str:
+    """What to post, in a sentence."""
+    game = plan.game
+    rewards = plan.solution.rewards.ravel()
+    posted = np.argsort(-np.abs(rewards), kind="stable")[: matter(rewards).sum()]
+    if not len(posted):
+        return "Post no points."
+    names = site_labels(game) if game.rewards.on == "sites" else game.rewards.names
+    each = [f"{figure(rewards[k])} at {names[k]}" for k in posted]
+    named = _listing(each, MOST_LISTED if len(each) <= MOST_LISTED else MOST_NAMED)
+    where = f"{len(posted):,} of the {len(rewards):,} {game.rewards.on}"
+    return f"Post {figure(rewards.sum())} points in all, on {where}: {named}."
+
+
+def follower_in_words(plan: Plan) -> str | None:
+    """What a zero-sum plan buys."""
+    found = plan.solution
+    if plan.kind != "zero-sum" or found.objective is None or found.initial_objective is None:
+        return None
+    before, after = figure(found.initial_objective), figure(found.objective)
+    return f"Their expected utility goes from {before} to {after}; lower is better."
+
+
+def forecast_facts(game: Game, rewards: Floats, outlook: Forecast | None, payoff: bool) -> Facts:
+    """What these flat rewards will bring and cost, and what that rests on."""
     if outlook is None:
         return {}
-    cap, raised = game.rewards.payout, raised_sites(game, rewards)
-    whom = "the whole crowd" if game.spec.crowd else "each follower"
-    visits = ranged(outlook.visits, "in all")
-    if raised.any() and not raised.all():
-        gained = ranged(outlook.change(raised), raised_in_words(game, raised), "+")
-        others = tally(outlook.change(~raised).expected, "+")
-        visits = f"{gained} and {others} at the others, which makes {visits}"
-    elif raised.any():
-        visits = f"{ranged(outlook.change(), 'from the rewards', '+')}, which makes {visits}"
+    facts: Facts = {}
+    if payoff:
+        change = ranged(outlook.payoff_change, f"a period from {whom(game)}", "+")
+        facts["Payoff"] = f"{change}, which makes {ranged(outlook.payoff, 'in all')}."
+    sites, called = focus(game, rewards)
+    total = ranged(outlook.visits, f"visits a period from {whom(game)}")
+    facts["Visits"] = f"All sites together get {total}."
+    if sites.any():
+        change = ranged(outlook.change(sites), f"at {called}", "+")
+        others = tally(outlook.change(~sites).expected, "+")
+        elsewhere = "" if sites.all() else f", and {others} at the others"
+        facts["Visits"] = f"{change}{elsewhere}. {facts['Visits']}"
     label, way = ("Incurred", "by") if deters(game) else ("Payout", "to")
-    facts: Facts = {
-        label: ranged(outlook.payout, f"points a period {way} {whom}")
-        + (f", under a cap of {figure(cap)} on the forecast" if cap < math.inf else ""),
-        "Visits": visits,
-    }
+    facts[label] = ranged(outlook.payout, f"points a period {way} {whom(game)}") + "."
+    if game.rewards.payout < math.inf:
+        facts[label] = f"{facts[label]} The cap on its average is {figure(game.rewards.payout)}."
     if outlook.visitors and outlook.periods:
-        visitors, periods = plural(outlook.visitors, "visitor"), plural(outlook.periods, "period")
-        facts["Based on"] = f"the records of {visitors} over {periods}"
+        visitors = plural(outlook.visitors, "visitor")
+        facts["Based on"] = f"The records of {visitors} over {plural(outlook.periods, 'period')}."
     return facts
 
 
-def misses_in_words(plan: Plan, most: int = 3) -> list[str]:
-    """A sentence for each cause."""
-    game, sentences = plan.game, []
+def wish_in_words(plan: Plan, spreading: bool) -> list[str]:
+    """How far the wanted visits are met, with a sentence for each limit that is in the way."""
+    game = plan.game
+    found = plan.solution
+    before = found.rates_before
+    if not plan.finished or found.rates_wanted is None or before is None:
+        return []
+    sentences = []
+    if spreading and game.wished is not None:
+        sentences.append(
+            "The cap cannot buy even visits, so the points go to the quietest sites first, to "
+            f"bring each up to {amount(game, game.wished[0].max())}."
+        )
+    if not plan.misses:
+        return sentences + ["The wanted visits are met."] * isinstance(game.target, np.ndarray)
+    floors, ceilings = game.wished or (found.rates_wanted, found.rates_wanted)
+    # Points that can only attract are judged by the sites that need visits.
+    ceilings = np.ones(len(before)) if game.wished is None and _only_attract(game) else ceilings
+    was, left = (
+        np.abs(rates - np.clip(rates, floors, ceilings)).sum()
+        for rates in (before, np.asarray(found.rates_after))
+    )
+    if left < was:
+        sentences.append(f"The plan closes {1 - left / was:.0%} of the gap to the wanted visits.")
     label = dict(zip(game.sites, site_labels(game), strict=True))
-    for cause in dict.fromkeys(miss.cause for miss in plan.misses):
-        own = [miss for miss in plan.misses if miss.cause == cause]
-        named = [
-            f"{label[m.site]} ({amount(game, m.expected)}, wanted {amount(game, m.wanted)})"
-            for m in own[:most]
-        ]
-        rest = f" and {len(own) - most:,} more" if len(own) > most else ""
-        sentences.append(f"{cause.capitalize()}: {', '.join(named)}{rest}.")
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for miss in plan.misses:
+        figures = f"{amount(game, miss.expected)}, wanted {amount(game, miss.wanted)}"
+        key = miss.expected > miss.wanted, miss.cause
+        groups.setdefault(key, []).append(f"{label[miss.site]} ({figures})")
+    for (above, cause), named in sorted(groups.items(), key=lambda group: group[0][0]):
+        state = "Still busier than wanted" if above else "Still short"
+        sentences.append(f"{state} ({cause}): {_listing(named)}.")
     return sentences
+
+
+def _only_attract(game: Game) -> bool:
+    return bool((game.rewards.limits.lower >= 0).all() and (mean_weights(game) >= 0).all())
 
 
 def cautions(plan: Plan) -> list[str]:
     """What anyone who acts on the plan must know."""
-    game, solution, fit = plan.game, plan.solution, plan.game.spec.fit or {}
-    low, high = fit.get("reward_weight_interval") or (None, None)
+    game = plan.game
+    found = plan.solution
+    fit = fit_report(game)
+    present = game.rewards.present
     unvisited = sum(game.details.unvisited or ())
-    stated = fit.get("reward_weight_stated")
+    beyond = []
+    if game.rewards.on == "sites" and not fit.reward_weight_stated:
+        untried = fit.beyond_records(found.rewards + (game.details.standing or 0))
+        labels = site_labels(game)
+        beyond = [labels[k] for k in np.flatnonzero(untried & (found.rewards > LEAST_SHOWN))]
     sentences = {
-        f"The search {_STATUS.get(solution.status)}.": plan.finished
-        and solution.status not in ("converged", "completed"),
-        "This plan is a local optimum: quite different rewards might do better.": solution.local
-        and plan.finished,
+        f"The search {_STATUS.get(found.status)}.": plan.finished
+        and found.status not in ("converged", "completed"),
+        "Only one start of the search led to this plan, so a better one may exist: try more "
+        "starts.": plan.finished and found.gap_bound is None and found.starts_at_best == 1,
         'The initial rewards break the limits, so the plan may do worse than "before".': (
-            game.rewards.present.any() and not game.rewards.limits.allow(game.rewards.present)
+            present.any() and not game.rewards.limits.allow(present)
         ),
         "The payout has not been checked against its cap.": plan.forecast is None
         and game.rewards.payout < math.inf,
         "The figures come with no guarantee: the sampler may have missed whole patterns of "
-        "visits.": solution.guarantee == "heuristic",
-        "The model failed its fit check: it does not reproduce the records.": fit.get("status")
+        "visits.": found.guarantee == "heuristic",
+        "The model failed its fit check: it does not reproduce the records.": fit.status
         == "failed",
-        "The records do not show that points have any effect.": low is not None and low * high <= 0,
-        "What a point does was stated, not measured: the figures hold only if it is right.": stated,
-        f"Nobody has been recorded at {unvisited:,} of the sites, whose visits are guessed from "
-        "the other sites.": unvisited,
+        "The records do not show that points have any effect.": fit.effect_unclear,
+        "What a point does was stated, not measured: the figures hold only if it is right.": (
+            fit.reward_weight_stated
+        ),
+        f"The records have never seen so many points at {_listing(beyond)}, so the forecast "
+        "there is less sure.": beyond,
+        f"Nobody has been recorded at {unvisited:,} of the sites, so what points would draw there "
+        "is little more than a guess.": unvisited,
     }
     return [sentence for sentence, applies in sentences.items() if applies]
 
 
 def technical_facts(plan: Plan) -> Facts:
     """The search, for those who want to check it."""
-    found, cost = plan.solution, plan.rounding_cost
-    figures = found.objective, found.objective_error, found.initial_objective
-    if found.gap_bound is not None:
-        sure = "for certain" if found.gap_sampler == "exact" else "with about 95% confidence"
-        gap = (
-            f"no rewards within the limits improve the objective by more than "
-            f"{found.gap_bound:.3g}, {sure} (checked by {found.gap_sampler})"
-        )
-    elif found.local and plan.finished:
-        gap = "unknown: the problem is not convex, so this is a local optimum"
-        if found.stationarity is not None and cost is None:
-            gap += f". To first order, {found.stationarity:.3g} is left to gain"
-    else:
-        gap = "unknown: no sampler with a guarantee has checked these rewards"
+    found = plan.solution
+    objective = rules = starts = None
+    if found.objective is not None:
+        figures = found.objective, found.objective_error, found.initial_objective
+        objective = objective_in_words(plan.game, plan.kind, *figures)
+    if plan.rounding_cost is not None:
+        lost = max(plan.rounding_cost, 0)
+        rules = f"keeping to {plan.rules} costs {lost:.2g} of the objective"
+    if found.starts:
+        starts = f"{found.starts_at_best} of {found.starts} reached the best answer found"
+        starts += " without the rules" if plan.rules else ""
     return {
         "Status": _STATUS.get(found.status, found.status),
-        "Objective": None
-        if found.objective is None
-        else objective_in_words(plan.game, plan.kind, *figures),
-        "Gap": gap,
-        "Rounding": None
-        if cost is None
-        else f"the rules on what may be posted lost {max(cost, 0):.2g} of the objective; every "
-        "figure is that of the posted points",
+        "Objective": objective,
+        "Gap": _gap(plan),
+        "Starts": starts,
+        "Rules": rules,
         **assurance(found),
         "Theorem": _theorem(found.theorem) if found.theorem else None,
     }
+
+
+def _gap(plan: Plan) -> str:
+    found = plan.solution
+    if found.gap_bound is not None:
+        sure = "for certain" if found.gap_sampler == "exact" else "with about 95% confidence"
+        return (
+            f"at most {found.gap_bound:.3g} of the objective is left to gain within the limits, "
+            f"{sure} (checked by {found.gap_sampler})"
+        )
+    if not (found.local and plan.finished):
+        return "unknown: no sampler with a guarantee has checked these rewards"
+    gap = "unknown: the problem is not convex, so this is a local optimum"
+    if found.stationarity is not None and not plan.rules:
+        gap += f". To first order, {found.stationarity:.3g} is left to gain"
+    return gap
 
 
 def _theorem(theorem: Theorem) -> str:

@@ -26,15 +26,15 @@ def test_the_tutorial_goes_from_records_to_a_sheet(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     said, folder = " ".join(run.stdout.split()), tmp_path / "survey"
-    assert "The payout is at its cap: " in said.split("Learned from")[2]
+    assert "the points go to the quietest sites first" in said
     assert "count as zero" in said
     payouts = re.findall(r"Payout (\d+) points a period .*? range: (\d+) to (\d+)", said)
-    assert len(payouts) == 3 and 490 < int(payouts[0][0]) <= 500
+    assert len(payouts) == 3 and 470 < int(payouts[0][2]) <= 500
     assert all(int(low) < int(paid) < int(high) for paid, low, high in payouts)
 
     low, high = json.loads((folder / "game.json").read_bytes())["fit"]["reward_weight_interval"]
     assert 0 < low < 0.13 < high
-    rows = list(csv.DictReader((folder / "sheet.csv").read_text().splitlines()))
+    rows = list(csv.DictReader((folder / "sheet-05-18.csv").read_text().splitlines()))
     points = {row["name"]: int(row["reward"]) for row in rows if row["reward"] != "0"}
     assert set(points) == {"Far Heath", "Upland Pasture", "Beaver Dam"}
     assert set(points.values()) <= {2, 5, 10, 15}

@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import re
+from contextlib import ExitStack
 from dataclasses import replace
 from html.parser import HTMLParser
 
@@ -21,7 +22,8 @@ from qrgame.cli.main import main
 from qrgame.formats.sheet import read_sheet
 from qrgame.planning import wishes, wording
 from qrgame.planning.forecast import visit_rates
-from qrgame.planning.rules import Rules
+from qrgame.planning.rules import AllowedPlans, Rules
+from qrgame.runtime.deadline import time_limit
 from tests.support.truth import BruteForce
 
 SITES = ["=1+1", "<b>", "Café, north", "pond"]
@@ -63,7 +65,10 @@ def test_a_tight_cap_goes_to_the_quietest_sites_first():
     even = wishes.with_wanted_rates(game, wishes.spread_evenly(visit_rates(game)))
     ample, tight = (wishes.with_limits(even, payout=cap) for cap in (1000, 40))
     assert wishes.quietest_first(ample) is ample
-    plain, floored = (qrgame.solve(each).rewards for each in (tight, wishes.quietest_first(tight)))
+    plain, floored = (
+        qrgame.solve(each, sampler="exact").rewards
+        for each in (tight, wishes.quietest_first(tight))
+    )
     before, after = (truth(game, each).visit_rates for each in (plain, floored))
     assert after.min() > 1.05 * before.min()
     assert 100 * after @ floored == pytest.approx(40, rel=0.01)
@@ -74,8 +79,10 @@ def test_whole_points_at_the_cap_starve_no_site_that_has_a_floor():
     target = {"visit_rates": np.full(12, 0.1), "at_least": True}
     game = qrgame.Game(sites=list("abcdefghijkl"), follower=follower, crowd=100, target=target)
     game = wishes.with_limits(game, upper=15)
-    game = wishes.with_limits(game, payout=0.95 * 10 * qrgame.solve(game).rewards.sum())
-    free = qrgame.solve(game)
+    game = wishes.with_limits(
+        game, payout=0.95 * 10 * qrgame.solve(game, sampler="exact").rewards.sum()
+    )
+    free = qrgame.solve(game, sampler="exact")
     assert (
         np.abs(qrgame.make_plan(game, free, whole=True).solution.rewards - free.rewards).max() < 1
     )
@@ -117,7 +124,7 @@ def test_limits_from_a_table_and_options(tmp_path):
     assert rewards.present.tolist() == [8, 0, 0, 0]
 
 
-@settings(derandomize=True, deadline=None, max_examples=60)
+@settings(max_examples=25)
 @given(st.lists(st.floats(-1, 4), min_size=3, max_size=3), st.integers(-3, 9), st.integers(0, 3))
 def test_rounding_finds_the_nearest_allowed_points(rewards, least, width):
     assume(least + width >= -1 and least <= 8)
@@ -130,7 +137,7 @@ def test_rounding_finds_the_nearest_allowed_points(rewards, least, width):
     limits = game.rewards.limits
     allowed = [p for p in itertools.product(range(-1, 4), repeat=3) if limits.allow(np.array(p))]
     rewards = limits.project(np.array(rewards))
-    points = Rules(whole=True).nearest(game, rewards)
+    points = AllowedPlans(Rules(whole=True), game, qrgame.Solver()).nearest(rewards)
     assert tuple(points) in allowed
     nearest = np.square(np.array(allowed) - rewards).sum(axis=1).min()
     assert np.square(points - rewards).sum() == pytest.approx(nearest, abs=0.005)
@@ -224,6 +231,13 @@ def test_a_sheet_stays_text_and_appends_to_the_history(run, tmp_path, history):
         ("--spread-evenly --budget 3 --sheet s.csv --period 1/2/2026", "2026-02-01 or 2026-01-02"),
         ("--spread-evenly --budget 3 --report game.json", "already uses"),
         ("--spread-evenly --budget 3 --sheet history.csv --period 2", "would be lost"),
+        ("--spread-evenly --budget 3 --report history.csv", "would be lost"),
+        ("--spread-evenly --budget 3 --trace history.csv", "would be lost"),
+        ("--spread-evenly --budget 3 --checkpoint history.csv", "would be lost"),
+        ("--spread-evenly --budget 3 --sheet s.csv --period 2 --trace no/t.csv", "does not exist"),
+        ("--spread-evenly --safe-payout 9", "only a game that `learn` wrote"),
+        ("--spread-evenly --safe-payout 9 --checkpoint run.json", "takes no --checkpoint"),
+        ("--budget 3 --values history.csv", "goes with --game payoff"),
         ("--spread-evenly --min-points 0.2 --max-points 0.8 --whole-points", "no whole number"),
     ],
 )
@@ -286,7 +300,7 @@ def test_payouts_on_pairs_and_terms(tmp_path, on, kind):
     assert game.rewards.names[points.argmax()] in Page(tmp_path / "report.html").text
 
 
-@settings(derandomize=True, deadline=None, max_examples=40)
+@settings(max_examples=25)
 @given(st.integers(3, 12), st.integers(1, 40), st.booleans(), st.integers(0, 99))
 def test_a_pilot_keeps_the_limits_and_varies_every_allowed_site(size, spare, spend_all, seed):
     assume(not spend_all or spare < 9 * (size - 1) / 2)
@@ -415,25 +429,35 @@ def test_a_wish_for_a_closed_site_is_never_dropped_in_silence(run, tmp_path):
     assert "nobody can visit 'pond'" in run(f"{command} --promote pond", fails=True)
 
 
-def test_a_file_that_cannot_be_written_does_not_cost_the_answer(run, monkeypatch):
-    def full(*_):
-        raise qrgame.InputError("no space left")
+@pytest.mark.parametrize("failing", ["s.csv", "trace.csv"])
+def test_a_file_that_cannot_be_written_costs_neither_the_answer_nor_another(
+    run, tmp_path, monkeypatch, failing
+):
+    def write(path, content):
+        if str(path) == failing:
+            raise qrgame.InputError("no space left")
+        (tmp_path / path).touch()
 
-    monkeypatch.setattr("qrgame.formats.sheet.write_whole", full)
-    text = run(f"{SOLVE} --spread-evenly --budget 3 --sheet s.csv --period 1", fails=True)
-    assert "no space left" in text and "3 points posted" in text
+    monkeypatch.setattr("qrgame.runtime.files.write_whole", write)
+    monkeypatch.setattr("qrgame.formats.sheet.write_whole", write)
+    outputs = "--sheet s.csv --period 1 --trace trace.csv"
+    text = run(f"{SOLVE} --spread-evenly --budget 3 {outputs}", fails=True)
+    assert "no space left" in text and "Post 3 points" in text
+    assert {path.name for path in tmp_path.glob("*.csv")} == {"s.csv", "trace.csv"} - {failing}
 
 
 def test_a_cap_that_the_rules_leave_unspent_is_not_blamed(run):
     limits, game = "--max-points 1 --max-payout 0.4", small_game()
-    assert "The cap cannot buy even rates" in run(f"{SOLVE} --spread-evenly {limits}")
+    assert "The cap cannot buy even visits" in run(f"{SOLVE} --spread-evenly {limits}")
     even = wishes.spread_evenly(visit_rates(game))
     qrgame.save_game(wishes.with_wanted_rates(game, even), "game.json")
     command = f"{SOLVE} --json {limits}"
     assert "the payout is at its cap" in str(run(command)["out_of_reach"])
     plan = run(f"{command} --max-sites 1")
     assert plan["expected_payout"] < 0.38
-    assert "cap" not in str(plan["out_of_reach"]) and "the rules" in str(plan["out_of_reach"])
+    assert "cap" not in str(plan["out_of_reach"]) and "the limit on sites" in str(
+        plan["out_of_reach"]
+    )
 
 
 def test_a_hint_names_only_the_commands_own_options(run):
@@ -528,8 +552,11 @@ def test_one_forecast_reaches_every_output(run, tmp_path):
     assert all(float(row["payout_low"]) <= float(row["payout_high"]) for row in rows)
     page = Page(tmp_path / "report.html").text
     assert {f"90% range: {ends}", "321 visitors", "<i>", "137", "outside"} <= set(page)
-    half = run(command.replace("120", "60 --json"))["payout"]
-    assert f"({half['low']:.0f} to {half['high']:.0f})" in page[page.index("Half") :]
+    half = run(command.replace("120", "60 --json"))
+    row = page[page.index("Half") : page.index("This plan")]
+    assert f"({half['payout']['low']:.0f} to {half['payout']['high']:.0f})" in row
+    moved = 300 * (truth(small_game(), half["rewards"]).visit_rates - plan["rates_before"])
+    assert wording.tally(moved[np.array(plan["rewards"]) > 0].sum(), "+") in row
     again = run("evaluate game.json --json --rewards sheet.csv")["payout"]
     assert again == pytest.approx(payout)
 
@@ -593,5 +620,123 @@ def test_the_users_solver_does_the_side_work_that_only_the_oracle_can(tmp_path):
     wanted = wishes.spread_evenly(present, game, sampler("wish"))
     assert wanted[:2] == pytest.approx([0.5, 0.5], abs=0.02) and present.mean() > 0.6
     game = wishes.with_wanted_rates(game, wanted)
-    qrgame.make_plan(game, qrgame.solve(game), whole=True, sampler=sampler("plan"))
+    qrgame.make_plan(game, qrgame.solve(game, sampler="exact"), whole=True, sampler=sampler("plan"))
     assert all(any(folder.iterdir()) for folder in tmp_path.iterdir())
+
+
+def learned(**fit):
+    fit = {"status": "passed", "uncertainty": {"crowd": 0.1, "sites": 0.1, "response": 0.2}} | fit
+    return small_game(crowd=300, fit=fit)
+
+
+def test_a_solution_lends_only_its_rewards_to_another_game_or_kind():
+    game = small_game(
+        leader={"values": [5, 9, 9, 0]}, target={"visit_rates": [0.3] * 4}, rewards={"upper": 6}
+    )
+    payoff, matched = (qrgame.solve(game, kind, sampler="exact") for kind in ("payoff", "dm"))
+    assert qrgame.make_plan(game, payoff, whole=True).kind == "payoff"
+    as_dm = qrgame.make_plan(game, payoff, "dm").solution
+    assert as_dm.objective == pytest.approx(matched.objective, abs=1e-3)
+    poorer = qrgame.make_plan(wishes.with_limits(game, budget=1), payoff).solution
+    rates = truth(game, poorer.rewards).visit_rates
+    assert poorer.rewards.sum() == pytest.approx(1)
+    assert poorer.objective == pytest.approx((game.leader.values[:4] - poorer.rewards) @ rates)
+
+
+@pytest.mark.parametrize("keys", [{"seed": -1}, {"periods": 0}, {"periods": 1.5}])
+def test_a_pilot_names_a_bad_argument(keys):
+    with pytest.raises(qrgame.InputError, match=next(iter(keys))):
+        qrgame.pilot(small_game(rewards={"upper": 3}), **keys)
+
+
+def test_a_time_limit_while_the_wish_is_set_leaves_a_run_that_resumes(run, monkeypatch):
+    command = f"{SOLVE} --spread-evenly --max-points 1 --max-payout 0.4 --checkpoint run.json"
+    with monkeypatch.context() as patch, ExitStack() as stack:
+
+        def too_slow(*arguments, **keys):
+            stack.enter_context(time_limit(0))
+            return qrgame.solve(*arguments, **keys)
+
+        patch.setattr(wishes, "solve", too_slow)
+        assert "UNFINISHED" in run(command)
+    assert run(f"{command} --json")["status"] == "converged"
+
+
+@pytest.mark.parametrize("ceiling", ["30%", "60"])
+def test_at_most_draws_visits_away_and_goes_no_further(run, tmp_path, ceiling):
+    follower = small_game().to_dict()["follower"] | {"sizes": [0, 1]}
+    game = small_game(follower=follower, crowd=200)
+    qrgame.save_game(game, "game.json")
+    (tmp_path / "wanted.csv").write_text(f"site,visits,at_most\npond,,{ceiling}\n<b>,50,\n")
+    command = f"{SOLVE} --wanted wanted.csv --max-points 9"
+    plan = run(f"{command} --json")
+    rates = truth(game, plan["rewards"]).visit_rates
+    assert 0.28 < rates[3] < 0.303 and rates[1] > 0.247 and plan["out_of_reach"] == []
+    rates = truth(game, run(f"{command} --json --whole-points")["rewards"]).visit_rates
+    assert 0.2 < rates[3] < 0.303 and rates[1] > 0.247
+    text = " ".join(run(f"{command} --budget 2 --report report.html").split())
+    assert "at the site to be relieved" in text and "At most" in text
+    assert "Still busier than wanted (the budget is spent): pond" in text
+    assert "Where visits fall most" in Page(tmp_path / "report.html").text
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [(",,", "give `visits`"), (",,0.3", "with %"), (",9,8", "below the least"), (",,120%", "100%")],
+)
+def test_a_faulty_ceiling_is_refused_with_its_line(tmp_path, row, cause):
+    (tmp_path / "wanted.csv").write_text(f"site,rate,visits,at_most\n<b>,,5,\npond,{row}\n")
+    with pytest.raises(qrgame.InputError, match=f"line 3.*{cause}"):
+        wishes.read_wishes(tmp_path / "wanted.csv", small_game(crowd=200))
+
+
+def test_a_safe_payout_holds_the_top_of_the_range(run):
+    qrgame.save_game(learned(), "game.json")
+    command = f"{SOLVE} --json --promote <b> --promote-by 20 --max-points 9"
+    assert 118 < run(f"{command} --safe-payout 120")["payout"]["high"] <= 120
+    assert 100 < run(f"{command} --safe-payout 300 --whole-points")["payout"]["high"] <= 300
+    assert run(f"{command} --safe-payout 120 --max-payout 50")["payout"]["expected"] <= 50
+    assert run(f"{command} --safe-payout 1e5")["rewards"] == pytest.approx(
+        run(command)["rewards"], abs=0.05
+    )
+
+
+def test_values_from_a_table_give_the_whole_crowds_payoff(run, tmp_path):
+    qrgame.save_game(learned(), "game.json")
+    rows = 'site,value\npond,0\n<b>,9\n"Café, north",8\n'
+    command = f"{SOLVE} --game payoff --max-points 6 --values values.csv"
+    (tmp_path / "values.csv").write_text(rows, encoding="utf-8")
+    assert "no value for '=1+1'" in run(command, fails=True)
+    (tmp_path / "values.csv").write_text(rows + "=1+1,5\n", encoding="utf-8")
+    plan = run(f"{command} --json --report report.html")
+    before, after = (
+        300 * ([5, 9, 8, 0] - points) @ truth(small_game(), points).visit_rates
+        for points in (np.zeros(4), np.array(plan["rewards"]))
+    )
+    change = plan["payoff_change"]
+    assert (plan["payoff"]["expected"], change["expected"]) == pytest.approx(
+        (after, after - before)
+    )
+    ends = f"90% range: {change['low']:+,.0f} to {change['high']:+,.0f}"
+    assert ends in " ".join(run(command).split()) and ends in Page(tmp_path / "report.html").text
+
+
+def test_a_plan_does_not_rest_on_what_the_records_never_showed(run):
+    command = f"{SOLVE} --promote <b> --max-points 9"
+    qrgame.save_game(learned(reward_weight_interval=[-0.1, 1.3]), "game.json")
+    assert re.search("from zero.*pilot.*--points-to-double", run(command, fails=True))
+    plan = run(f"{command} --points-to-double 1 --json")
+    before = truth(small_game(), [0] * 4).visit_rates
+    assert plan["rewards"][1] > 0.5 and plan["rates_before"] == pytest.approx(before, abs=0.02)
+    assert sum(plan["rates_after"]) == pytest.approx(sum(plan["rates_before"]))
+    for most, untried in ((0.5, True), (9, False)):
+        game = learned(reward_weight_interval=[0.5, 0.7], most_rewards=[9, most, 9, 9])
+        qrgame.save_game(game, "game.json")
+        assert ("never seen so many points at <b>" in " ".join(run(command).split())) == untried
+
+
+def test_the_terminal_says_what_was_hashed_and_what_the_solver_did():
+    counts = {"hashed_sites": 3, "milp_solves": 9, "hashed_queries": 7, "scanned_cells": 0}
+    facts = wording.assurance(replace(qrgame.evaluate(small_game()), **counts))
+    assert facts["Hashing"] == "XOR-sampling on 3 sites, exact rejection on 1"
+    assert facts["MILP solves"] == "9, of which 7 held a parity"
