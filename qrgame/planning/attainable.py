@@ -76,6 +76,7 @@ def _counts_allow(game: Game, wanted: Floats) -> bool:
     tops = np.arange(1, len(wanted) + 1)
     room = np.zeros(len(wanted))
     for each in game.types:
-        shares, _, sizes = each.model.constraints.cases
-        room += each.share * (tops if sizes is None else shares @ np.minimum.outer(sizes, tops))
+        cases = each.model.constraints.cases
+        own = tops if cases.sizes is None else cases.shares @ np.minimum.outer(cases.sizes, tops)
+        room += each.share * own
     return bool((np.sort(wanted)[::-1].cumsum() <= room + 1e-6).all())

@@ -106,7 +106,8 @@ class PlanSearch:
         self.free_value = objective.value(free)
         self.gain = abs(before - self.free_value)
         self.thrift = THRIFT * self.gain / (np.abs(free - game.rewards.present).sum() or 1)
-        work = CALL_WORK + len(game.followers) * (TYPE_WORK + len(game.sites))
+        cases = sum(len(each.model.constraints.cases.shares) for each in game.types)
+        work = CALL_WORK + len(game.types) * TYPE_WORK + cases * len(game.sites)
         work *= 1 if objective.guarantee == "exact" else SAMPLED_WORK
         if objective.convex:
             self.patience = CONVEX_PATIENCE // work

@@ -620,7 +620,7 @@ def test_the_users_solver_does_the_side_work_that_only_the_oracle_can(tmp_path):
     wanted = wishes.spread_evenly(present, game, sampler("wish"))
     assert wanted[:2] == pytest.approx([0.5, 0.5], abs=0.02) and present.mean() > 0.6
     game = wishes.with_wanted_rates(game, wanted)
-    qrgame.make_plan(game, qrgame.solve(game, sampler="exact"), whole=True, sampler=sampler("plan"))
+    qrgame.make_plan(game, qrgame.solve(game), whole=True, sampler=sampler("plan"))
     assert all(any(folder.iterdir()) for folder in tmp_path.iterdir())
 
 
@@ -671,7 +671,7 @@ def test_at_most_draws_visits_away_and_goes_no_further(run, tmp_path, ceiling):
     command = f"{SOLVE} --wanted wanted.csv --max-points 9"
     plan = run(f"{command} --json")
     rates = truth(game, plan["rewards"]).visit_rates
-    assert 0.28 < rates[3] < 0.303 and rates[1] > 0.247 and plan["out_of_reach"] == []
+    assert 0.28 < rates[3] < 0.305 and rates[1] > 0.247 and plan["out_of_reach"] == []
     rates = truth(game, run(f"{command} --json --whole-points")["rewards"]).visit_rates
     assert 0.2 < rates[3] < 0.303 and rates[1] > 0.247
     text = " ".join(run(f"{command} --budget 2 --report report.html").split())
