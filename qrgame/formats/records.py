@@ -6,7 +6,7 @@ chosen, and the rewards and closures are lined up with both.
 
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date
-from itertools import chain, compress, islice
+from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from qrgame.formats.periods import Grouping
 from qrgame.formats.tables import Table, looked_up, numbered, read_table
 from qrgame.formats.text import as_pages, opened
 from qrgame.formats.visits import KEYS, NOWHERE, Filters, Visits, add_plain_visits, visitor_key
-from qrgame.game.names import Names, chronological, folded, natural, some
+from qrgame.game.names import Names, chronological, folded, natural
 from qrgame.game.records import Records
 from qrgame.game.schema import MAX_SITES, SiteDetails
 from qrgame.runtime.errors import InputError
@@ -82,8 +82,6 @@ def read_records(
     keys = files.on_sites(names)
     details = site_tables.site_columns(kept, names)
     if (unvisited := ~keys["sets"].any(axis=0)).any():
-        nobody = list(compress(names.names, unvisited))
-        keys["notes"].append(f"Sites that nobody has visited: {some(nobody)}.")
         details["unvisited"] = unvisited.tolist()
     if feature_table:
         keys["features"], keys["feature_names"], notes = site_tables.read_features(
