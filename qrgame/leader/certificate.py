@@ -71,9 +71,7 @@ def figures(before: SampledObjective | None, after: SampledObjective) -> dict[st
     size = len(problem.game.sites)
     objective, error = reported_objective(before, after)
     bounds = [_gap_bound(after)] if problem.provable else []
-    guaranteed = after.provenance.guarantee != "heuristic"
-    capped_kl = problem.capped and problem.objective.convex  # far above zero, as a rule
-    if objective is not None and guaranteed and problem.objective.is_divergence and not capped_kl:
+    if objective is not None and after.bounds_its_loss:
         bounds.append(objective + 2 * error)
     bound = min(bounds, default=np.inf)
     return {

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from qrgame.formats.game_file import read_json
 from qrgame.game.limits import Limits
 from qrgame.leader.objectives import OwnObjective
 from qrgame.leader.solution import Step
-from qrgame.leader.starts import scattered
+from qrgame.leader.starts import Tally, scattered
 from qrgame.leader.surrogate import Problem
 from qrgame.optimise.descent import Prediction, State
 from qrgame.optimise.problem import Request
@@ -21,6 +21,7 @@ from qrgame.oracle.queries import fingerprint
 from qrgame.results import Provenance
 from qrgame.runtime.errors import InputError
 from qrgame.runtime.files import check_output, write_whole
+from qrgame.runtime.seeds import stream
 from qrgame.samplers.base import Assurance
 
 CHECKPOINT_FORMAT = 3
@@ -36,7 +37,7 @@ class Run:
     state: State
     provenance: Provenance
     trace: tuple[Step, ...] = ()
-    gains: tuple[float, ...] = ()
+    tally: Tally = field(default_factory=Tally)
 
 
 class Checkpoint:
@@ -47,7 +48,7 @@ class Checkpoint:
         game = problem.game
         kind: Any = problem.kind
         if isinstance(problem.kind, OwnObjective):  # it is known by what it makes of one point
-            point = scattered(problem, 2).reshape(game.rewards.shape)
+            point = scattered(problem, stream(0)).reshape(game.rewards.shape)
             answer = problem.kind.function(point, np.linspace(0.2, 0.6, len(game.sites)))
             kind = [np.asarray(part, dtype=float) for part in answer]
         sampling = problem.crowd.selector.settings(), problem.crowd.seed, problem.polish
@@ -104,7 +105,7 @@ def _restored(saved: dict[str, Any], state_type: type[State]) -> Run:
         state_type(**state),
         Provenance(total, account["reasons"], [(name, role) for name, role in account["assists"]]),
         tuple(Step(**step) for step in saved["trace"]),
-        tuple(saved["gains"]),
+        Tally(tuple(saved["tally"]["gains"]), saved["tally"]["work"]),
     )
 
 

@@ -179,9 +179,8 @@ class Objective:
 
     def value(self, rewards: RewardsLike) -> float:
         """The value alone, which for a payoff is half the work."""
-        point, response = self._respond(rewards)
-        still = response._replace(covariance=lambda _: 0 * response.moments)
-        return self._problem.objective(point, still, self._at.target).value + self._offset
+        point = self._respond(rewards)[0]
+        return self._at.value(point) + self._offset
 
     def payout(self, rewards: RewardsLike) -> tuple[float, Floats]:
         """What the whole crowd is expected to earn in a period, and its gradient."""

@@ -97,6 +97,8 @@ class LeaderObjective(ABC):
     has_target = False
     relative = False
     """Whether it is known only up to a constant, and so is counted from the present rewards."""
+    has_plateau = False
+    """Whether many rewards are equally good, since the target is a range of rates."""
     sign = 1
     """Users see a payoff, and the optimiser its negative."""
     magnitude = 1.0
@@ -160,6 +162,10 @@ class Distance(LeaderObjective):
 
     has_target = True
 
+    def __init__(self, incentives: Incentives) -> None:
+        super().__init__(incentives)
+        self.has_plateau = incentives.game.wished is not None
+
     def __call__(self, rewards: Floats, response: Response, target: Target) -> Local:
         incentives = self.incentives
         shares = incentives.shares
@@ -175,6 +181,24 @@ class Distance(LeaderObjective):
         variances = _variances_on_the_way(incentives, response, nearest, target.resolution)
         curvature = shares @ (incentives.weights**2 * variances)
         return Local(float(value), _through_rates(incentives, response, by_moment), curvature)
+
+
+class Thrifty(LeaderObjective):
+    """Another objective, and a charge on the squares of the utilities that the rewards change."""
+
+    has_target = True
+
+    def __init__(self, inner: LeaderObjective, charge: float) -> None:
+        super().__init__(inner.incentives)
+        self._inner = inner
+        self._charges = charge * inner.incentives.units**2
+
+    def __call__(self, rewards: Floats, response: Response, target: Target) -> Local:
+        local = self._inner(rewards, response, target)
+        change = rewards - self.incentives.game.rewards.present
+        slope = self._charges * change
+        value = local.value + float(slope @ change) / 2
+        return Local(value, local.gradient + slope, local.curvature + self._charges)
 
 
 Function = Callable[[Floats, Floats], tuple[float, Floats, Floats]]

@@ -119,8 +119,8 @@ class Solution(Result):
 
 def check_limits(game: Game, rewards: Floats) -> None:
     """The last check on all rewards that leave the package."""
-    if not game.rewards.limits.allow(rewards.ravel()):
-        raise QrgameError("rewards: found none that keep the game's limits")
+    if broken := game.rewards.limits.broken(rewards.ravel()):
+        raise QrgameError(f"{broken}: the rewards found would break this limit")
 
 
 class Interrupted(KeyboardInterrupt):

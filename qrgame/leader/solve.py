@@ -16,7 +16,14 @@ from qrgame.leader.certificate import certify, figures, stationarity
 from qrgame.leader.checkpoint import Checkpoint, Run
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solution import Interrupted, Solution, Step, Theorem
-from qrgame.leader.starts import first_start, head_start, try_start
+from qrgame.leader.starts import (
+    Tally,
+    first_start,
+    head_start,
+    least_rewards,
+    meets_the_target,
+    try_start,
+)
 from qrgame.leader.surrogate import Problem, SampledObjective
 from qrgame.optimise.descent import Descent, Keep, State
 from qrgame.optimise.problem import Surrogate
@@ -111,8 +118,10 @@ class _Search:
             problem = optimiser.adapt(problem)
         self.problem = problem
         self.optimiser = optimiser
-        self.run = Run(optimiser.begin(first_start(problem)), problem.provenance)
+        self.cold_start = first_start(problem)
+        self.run = Run(optimiser.begin(self.cold_start), problem.provenance)
         self.first_effort = self.run.state.request.effort
+        self.local = not problem.provable
         self.checkpoint: Checkpoint | None = None
         self.before: SampledObjective | None = None
         self.best: SampledObjective | None = None
@@ -129,10 +138,13 @@ class _Search:
             self.checkpoint = checkpoint
             problem.provenance = self.run.provenance
             self.started -= self.run.trace[-1].seconds if self.run.trace else 0.0
-        state = self.run.state
-        if not self.run.trace and state.progress is None:
-            gain = head_start(problem, state.request) if start is not None else state.gain
-            self.run = replace(self.run, state=replace(state, gain=gain))
+        if self.run.trace or self.run.state.progress or not isinstance(self.optimiser, Descent):
+            return
+        request = self.run.state.request
+        if start is None or self.optimiser.starts != 1:
+            request = request._replace(point=least_rewards(problem, self.optimiser, request.point))
+        gain = 0.0 if request.point is self.cold_start else head_start(problem, request)
+        self.run = replace(self.run, state=self.optimiser.begin(request.point, gain))
 
     def advance(self) -> Step:
         run = self.run
@@ -160,9 +172,14 @@ class _Search:
         descent = self.optimiser
         if self.problem.provable or not isinstance(descent, Descent):
             return False
-        while len(gains := self.run.gains or (self.run.state.gain,)) < (descent.starts or 4):
-            state, gain = try_start(self.problem, descent, self.run.state, len(gains))
-            self._save(replace(self.run, state=state, gains=(*gains, gain)))
+        if meets_the_target(self.problem, descent, self.run.state):
+            self.local = False
+            return False
+        if not self.run.tally.gains:
+            self.run = replace(self.run, tally=Tally((self.run.state.gain,)))
+        while not self.run.tally.is_enough(descent):
+            state, tally = try_start(self.problem, descent, self.run.state, self.run.tally)
+            self._save(replace(self.run, state=state, tally=tally))
             if state.status == "unfinished":
                 return True
         return False
@@ -229,11 +246,14 @@ class _Search:
                 return initial
             return None if origin is None else origin - sign * step.gain
 
+        tally = self.run.tally
+        if self.local and tally.gains and isinstance(self.optimiser, Descent):
+            found |= {"starts": len(tally.gains), "starts_at_best": tally.at_best(self.optimiser)}
         return Solution(
             **self.run.provenance.summary(),
             **found,
             status=status,
-            local=not self.problem.provable,
+            local=self.local,
             rewards=state.answer.reshape(game.rewards.shape),
             last_rewards=state.request.point.reshape(game.rewards.shape),
             trace=tuple(replace(step, objective=objective(step)) for step in self.run.trace),

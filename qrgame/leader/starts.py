@@ -1,19 +1,91 @@
-"""Where a solve starts, and the further starts of a problem that is not convex."""
+"""Where a solve starts, and the further starts of a problem that is not convex.
 
-from dataclasses import replace
+Further starts take turns: the best of a few random points, and then the best answer so far with
+some rewards redrawn. Where followers are so sharp that the objective is flat between cliffs, a
+start is annealed: it is solved for noisier followers first, and followed as they sharpen.
+
+After n starts have found k optima, p = k (k - 1) / (n (n - 1)) is about the chance that the next
+would find another. Starts go on until p is small, or the work done is p times the most allowed.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
-from qrgame.leader.surrogate import SATURATED, Problem
+from qrgame.followers.crowd import Crowd
+from qrgame.game.limits import Limits
+from qrgame.leader.objectives import Thrifty
+from qrgame.leader.surrogate import SATURATED, Problem, SampledObjective
 from qrgame.optimise.descent import Descent, State
 from qrgame.optimise.problem import Request
-from qrgame.results import Provenance
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import OutOfReach
 from qrgame.runtime.seeds import stream
 
+_FEWEST = 4
+_SOFT_MOVES = ("mirror", "scatter", "screen"), ("redraw", "scatter", "screen")
+_SHARP_MOVES = ("anneal", "screen", "redraw"), ("redraw", "redraw", "screen")
+"""The moves that make up the fewest starts, and those that then take turns."""
+_UNLIKELY = 0.02
+"""A chance of another optimum that is worth no work."""
+_LEAST_WORK = 0.04
+_MOST_WORK = 10.0
+"""In seconds, as counts of operations predict them. The clock plays no part."""
+_EVALUATION_WORK = 2.5e-4
+"""What Python adds to each evaluation of the objective."""
 _ROUGH = 10
 """A further start is followed to this many times the tolerance, and on only if it is the best."""
+_SCREENED = 16
+"""The random points that a start picks from. Their values cost about half as much as it does."""
+_REDRAWN = 0.3
+_REHEATED = 0.25
+"""A start near the best answer redraws that share of its rewards, and anneals from this."""
+_COOLING = 2
+"""Rationality rises by this factor from one stage to the next."""
+_SOFT = 4.0
+"""Annealing begins where no reward can move a utility by more than this."""
+_BEYOND = 1.5
+"""Under a cap, a start lies at most this many times as far out as the best answer: one far over
+the cap would spend its rounds on getting back."""
+_OVER = 0.01
+"""An answer that is further over the cap than this did not meet it."""
+_THRIFTS = 10.0 ** -np.arange(1, 7)
+"""The last leaves a wanted rate short by about a millionth."""
+
+
+class _Start(NamedTuple):
+    point: Floats
+    rationality: float = 1.0
+    """From which it is annealed."""
+    screened: int = 0
+    """How many points' values it took to find."""
+
+
+@dataclass(frozen=True)
+class Tally:
+    gains: tuple[float, ...] = ()
+    """What each start gained; minus infinity if it reached no optimum."""
+    work: float = 0.0
+
+    def at_best(self, descent: Descent) -> int:
+        return sum(gain >= max(self.gains) - self._margin(descent) for gain in self.gains)
+
+    def is_enough(self, descent: Descent) -> bool:
+        count = len(self.gains)
+        if descent.starts is not None or count < _FEWEST:
+            return count >= (descent.starts or _FEWEST)
+        reached = np.sort([gain for gain in self.gains if gain > -np.inf])
+        optima = 1 + np.count_nonzero(np.diff(reached) > self._margin(descent))
+        chance = optima * (optima - 1) / (count * (count - 1))
+        worthwhile = _MOST_WORK * chance if chance > _UNLIKELY else 0.0
+        return self.work >= max(worthwhile, _LEAST_WORK)
+
+    def _margin(self, descent: Descent) -> float:
+        """Optima that differ by less count as one."""
+        return _ROUGH * descent.allowed_loss(max(self.gains), exact=True)
 
 
 def first_start(problem: Problem) -> Floats:
@@ -40,42 +112,149 @@ def head_start(problem: Problem, request: Request) -> float:
     return max(before.centre.value - after.centre.value - float(doubt), 0.0)
 
 
-def scattered(problem: Problem, number: int) -> Floats:
-    """The highest rewards first, for optima that need several to be high; then random ones."""
-    initial = problem.game.rewards.initial
-    box = problem.feasible.around(initial, SATURATED / 2 / problem.units)
-    shares = stream(problem.crowd.seed, number).random(len(initial)) if number > 1 else 1.0
-    return problem.feasible.project(box.lower + shares * (box.upper - box.lower))
+def least_rewards(problem: Problem, descent: Descent, point: Floats) -> Floats:
+    """Wanted ranges are met from the near side, under a shrinking charge on the rewards.
+
+    The objective is flat once they are met, so a step that went too far would stand.
+    """
+    return _follow(problem, descent, [*_thrifty(problem, _THRIFTS, branch=0)], point)[0]
 
 
-def try_start(problem: Problem, descent: Descent, state: State, number: int) -> tuple[State, float]:
-    """The finished `state`, or one that goes on from a better start; and what that start gained."""
+def meets_the_target(problem: Problem, descent: Descent, state: State) -> bool:
+    """A divergence within the tolerance of zero is at its global optimum."""
+    if state.status != "converged" or state.accepted is None:
+        return False
+    at = problem.surrogate(state.accepted, state.accepted)
+    return at.bounds_its_loss and at.centre.value <= descent.allowed_loss(state.gain, at.exact)
+
+
+def try_start(
+    problem: Problem, descent: Descent, state: State, tally: Tally
+) -> tuple[State, Tally]:
+    """The finished `state`; or, if the next start does better, one that goes on from there."""
     assert state.accepted is not None
-    margin = descent.allowed_loss(state.gain, exact=True)
-    rough = replace(descent, tolerance=min(_ROUGH * descent.tolerance, 0.1))
-    crowd = problem.crowd
-    crowd = crowd.using(crowd.selector.fastest()) if problem.polish else crowd
-    # With no check to give log Z, starts could not be ranked.
-    rival = Problem(crowd, problem.kind, Provenance(), number, problem.polish, not problem.polish)
-    start, initial = scattered(problem, number), problem.game.rewards.initial
-    if problem.capped:  # a start far over the cap would spend its rounds on getting back
-        found, far = (problem.units @ np.abs(each - initial) for each in (state.answer, start))
-        start = initial + (start - initial) * (1.5 * found / far if 0 < 1.5 * found < far else 1)
-    try:
-        end = rough.minimise(rival, rough.begin(start))[1]
-    except OutOfReach:
-        return state, -np.inf
-    finally:
-        work = rival.provenance.total
-        problem.provenance.add(work.milp_solves, work.hashed_queries, work.scanned_cells)
-    if end.status not in ("converged", "noise limit") or end.accepted is None:
-        return state, -np.inf
+    number = len(tally.gains)
     ours = problem.surrogate(state.accepted, state.accepted)
-    theirs = rival.surrogate(end.accepted, end.accepted)
+    start = _next_start(ours, state.answer, number)
+    stages = [
+        *_annealed(problem, start.rationality, number),
+        *_thrifty(problem, _THRIFTS[len(_THRIFTS) // 2 :], number),
+        _rival(problem, problem.crowd, number),
+    ]
+    point, end = _follow(problem, descent, stages, start.point)
+    work = tally.work + _work(stages, ours.exact, start.screened)
+    if end is None or end.accepted is None or end.status not in ("converged", "noise limit"):
+        return state, Tally((*tally.gains, -np.inf), work)
+
+    theirs = stages[-1].surrogate(end.accepted, end.accepted)
     better = ours.centre.value - theirs.centre.value
-    doubt = margin + 2 * np.hypot(ours.noise.value, theirs.noise.value)
-    if better <= doubt and state.status != "infeasible":
-        return state, state.gain + better
+    doubt = 2 * np.hypot(ours.noise.value, theirs.noise.value)
+    doubt += descent.allowed_loss(state.gain, exact=True)
+    if state.status == "infeasible":
+        tally = Tally((-np.inf,) * number)
+    elif better <= doubt:
+        gain = state.gain + (better if better < -doubt else 0)
+        return state, Tally((*tally.gains, gain), work)
     problem.provenance.credit(theirs.provenance, "found a better start")
     request = end.accepted._replace(turn=state.request.turn + 1)
-    return State(request=request, answer=end.answer, gain=state.gain + better), state.gain + better
+    state = State(request=request, answer=point, gain=state.gain + better)
+    return state, Tally((*tally.gains, state.gain), work)
+
+
+def scattered(problem: Problem, rng: Generator) -> Floats:
+    """A point of the box, short of saturation.
+
+    Optima often lie on bounds, and often need many rewards to be high or low together. So half
+    the draws fall past a bound, and all share one shift.
+    """
+    box = _unsaturated(problem)
+    shares = rng.uniform(-0.5, 1.5, len(box.lower)) + rng.normal(0, 0.5)
+    return box.lower + shares.clip(0, 1) * (box.upper - box.lower)
+
+
+def _next_start(ours: SampledObjective, best: Floats, number: int) -> _Start:
+    problem = ours.problem
+    limits = problem.feasible
+    rng = stream(problem.crowd.seed, number)
+    amplitude = float((problem.units * (limits.upper - limits.lower)).max())
+    sharp = amplitude > SATURATED / 2 and not problem.objective.has_target
+    opening, turns = _SHARP_MOVES if sharp else _SOFT_MOVES
+    move = opening[number - 1] if number < _FEWEST else turns[number % len(turns)]
+    if move == "anneal":
+        return _Start(problem.game.rewards.initial, rationality=_SOFT / amplitude)
+    if move == "redraw":
+        movable = np.flatnonzero(limits.upper > limits.lower)
+        redrawn = rng.permutation(movable)[: 1 + int(_REDRAWN * len(movable))]
+        point = best.copy()
+        point[redrawn] = scattered(problem, rng)[redrawn]
+        return _Start(limits.project(point), rationality=_REHEATED if sharp else 1.0)
+    if move == "screen" and ours.exact and not problem.capped:
+        points = [limits.project(scattered(problem, rng)) for _ in range(_SCREENED)]
+        return _Start(min(points, key=ours.value), screened=_SCREENED)
+    box = _unsaturated(problem)
+    point = box.lower + box.upper - best if move == "mirror" else scattered(problem, rng)
+    point = limits.project(point)
+    under_cap = problem.capped and ours.centre.excess < _OVER
+    return _Start(_near_the_cap(problem, point, best) if under_cap else point)
+
+
+def _unsaturated(problem: Problem) -> Limits:
+    return problem.feasible.around(problem.game.rewards.initial, SATURATED / 2 / problem.units)
+
+
+def _near_the_cap(problem: Problem, point: Floats, best: Floats) -> Floats:
+    initial = problem.game.rewards.initial
+    reach = _BEYOND * problem.units @ np.abs(best - initial)
+    distance = problem.units @ np.abs(point - initial)
+    share = reach / distance if 0 < reach < distance else 1
+    return initial + share * (point - initial)
+
+
+def _rival(problem: Problem, crowd: Crowd, branch: int) -> Problem:
+    """With no check to give log Z, starts could not be ranked, so the run's sampler gives it."""
+    if problem.polish:
+        return Problem(crowd.using(crowd.selector.fastest()), problem.kind, branch=branch)
+    return Problem(crowd, problem.kind, branch=branch, polish=False, normalise=True)
+
+
+def _annealed(problem: Problem, rationality: float, branch: int) -> Iterator[Problem]:
+    while rationality < 1:
+        yield _rival(problem, problem.crowd.with_rationality(rationality), branch)
+        rationality *= _COOLING
+
+
+def _thrifty(problem: Problem, charges: Floats, branch: int) -> Iterator[Problem]:
+    for charge in charges if problem.objective.has_plateau else ():
+        stage = _rival(problem, problem.crowd, branch)
+        stage.objective = Thrifty(stage.objective, charge)
+        yield stage
+
+
+def _follow(
+    problem: Problem, descent: Descent, stages: list[Problem], point: Floats
+) -> tuple[Floats, State | None]:
+    """Solve each stage roughly from the last one's answer. One out of reach is passed over."""
+    rough = replace(descent, tolerance=min(_ROUGH * descent.tolerance, 0.1))
+    end = None
+    for stage in stages:
+        if problem.provenance.guarantee == "exact" and stage is stages[-1]:
+            rough = descent
+        try:
+            end = rough.minimise(stage, rough.begin(point))[1]
+            point = end.answer
+        except OutOfReach:
+            end = None
+        finally:
+            work = stage.provenance.total
+            problem.provenance.add(work.milp_solves, work.hashed_queries, work.scanned_cells)
+    return point, end
+
+
+def _work(stages: list[Problem], exact: bool, screened: int) -> float:
+    """An exact evaluation takes two passes. A sample serves many evaluations."""
+    evaluations = sum(stage.evaluations for stage in stages) + screened / 2
+    passes = 2 * evaluations if exact else sum(stage.samples for stage in stages)
+    try:
+        return evaluations * _EVALUATION_WORK + passes * stages[-1].crowd.cost()
+    except OutOfReach:
+        return _MOST_WORK

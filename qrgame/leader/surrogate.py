@@ -55,7 +55,8 @@ class Problem:
         self.capped = self.game.rewards.payout < np.inf
         self.provable = self.objective.convex and not self.capped
         self.evaluations = 0
-        """How often the objective has been computed."""
+        self.samples = 0
+        """How often the objective has been computed, and the crowd sampled."""
         self._samples: dict[tuple[_Key, bool], CrowdEstimate] = {}
         self._targets: dict[tuple[int, bool], Target] = {}
 
@@ -99,6 +100,7 @@ class Problem:
             crowd = crowd.using(crowd.selector.scoring())
         purpose = self.branch, request.check, _FOLLOWERS, request.turn
         crowd = crowd.under(request.point, _effort(request.effort, request.check), purpose)
+        self.samples += 1
         try:
             self._samples[key] = crowd.measure(self._needs_log_z(request.check))
         except OutOfReach:
@@ -176,6 +178,12 @@ class SampledObjective:
             return local
         return _tilted(local, self.centre, self._reweighted_centre, rewards - self.rewards)
 
+    def value(self, rewards: Floats) -> float:
+        """The value alone needs no covariance product, which is half the work of a payoff."""
+        response = self.respond(rewards)
+        still = response._replace(covariance=lambda _: 0 * response.moments)
+        return self.problem.objective(rewards, still, self.target).value
+
     def moved_to(self, rewards: Floats) -> "SampledObjective":
         """An exact one, as if it had been measured at these rewards."""
         moved = replace(self, rewards=rewards)
@@ -212,6 +220,13 @@ class SampledObjective:
         if self.target.estimate is not None:
             provenance.enter(self.target.estimate)
         return provenance
+
+    @property
+    def bounds_its_loss(self) -> bool:
+        """No divergence is below zero. A KL that a cap holds far above it is not worth quoting."""
+        objective = self.problem.objective
+        held = self.problem.capped and objective.convex
+        return objective.is_divergence and not held and self.provenance.guarantee != "heuristic"
 
     @property
     def moments(self) -> Floats:

@@ -2,7 +2,7 @@
 
 1. Sample where the last round's steps ended, and judge them by what they really gained. If they
    lost, go back and halve the trust region.
-2. Step on the sample, within the trust region.
+2. Step on the sample, within the trust region. Far over a cap, step only to get under it.
 3. Stop where the round began, if that point is under any cap, the steps gained no more than the
    tolerance, the sample is large enough to tell, and it came from the most trusted source.
    Otherwise ask for what is lacking: a sample at the steps' end, a larger one, or a check.
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from qrgame.optimise.problem import Local, Problem, Request, Surrogate
+from qrgame.optimise.problem import FeasibleSet, Local, Problem, Request, Surrogate
 from qrgame.optimise.steps import CAP_SLACK, Candidate, Iterate, descend
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
@@ -42,7 +42,7 @@ _LARGEST_GAP = 2.0
 _STALLED = 1e-12
 """Exact steps that gain this share of the value have met rounding."""
 _HOPELESS = 1e-3
-"""A cap cannot be met if the best allowed move would take off only this share of the excess."""
+"""A cap cannot be met if steps on it alone take off only this share of the excess."""
 _NEAR_CAP = 0.1
 _CAP_ERROR = 0.003
 """Within the first of a sampled cap, its standard error is brought down to the second."""
@@ -143,33 +143,33 @@ class Descent:
         if accepted is not state.request:
             surrogate = problem.surrogate(accepted, accepted)
         here = surrogate(accepted.point)
-        if _hopeless(problem, accepted.point, surrogate, here):
-            return drawn, replace(judged, status="infeasible")
-
-        def keep_step(at: Iterate, there: Local) -> None:
-            if keep and surrogate.exact:
-                answer = at.point if there.excess <= CAP_SLACK else state.answer
-                keep(replace(state, answer=answer, progress=at), surrogate)
+        region = problem.feasible
+        if not (surrogate.exact and problem.provable):
+            region = region.around(accepted.point, judged.radius / problem.units)
 
         def enough(there: Local) -> float:
             gained = here.value - there.value
             goal = self._goal(problem, judged.gain + gained, surrogate.exact)
             return goal / 2 if surrogate.exact else max(goal / 2, _SAMPLED_PRECISION * gained)
 
-        prove = surrogate.exact and problem.provable
-        region = problem.feasible
-        if not prove:
-            region = region.around(accepted.point, judged.radius / problem.units)
-        end = descend(
-            surrogate,
-            state.progress or Iterate(accepted.point),
-            region,
-            enough=enough,
-            most=self.exact_steps if surrogate.exact else _SAMPLED_STEPS,
-            prove=prove,
-            keep=keep_step,
-        )
-        after = self._decide(problem, judged, accepted, surrogate, here, end)
+        def keep_step(at: Iterate, there: Local) -> None:
+            if keep and surrogate.exact:
+                answer = at.point if there.excess <= CAP_SLACK else state.answer
+                keep(replace(state, answer=answer, progress=at), surrogate)
+
+        if _far_over_cap(surrogate, accepted.point, region):
+            after = _towards_cap(problem, judged, accepted.point, surrogate, region)
+        else:
+            end = descend(
+                surrogate,
+                state.progress or Iterate(accepted.point),
+                region,
+                enough=enough,
+                most=self.exact_steps if surrogate.exact else _SAMPLED_STEPS,
+                prove=surrogate.exact and problem.provable,
+                keep=keep_step,
+            )
+            after = self._decide(problem, judged, accepted, surrogate, here, end)
         if after.status == "unfinished" and after.request.turn >= self.rounds:
             after = replace(after, status="out of rounds")
         return drawn, after
@@ -286,10 +286,39 @@ def _over_cap(surrogate: Surrogate, here: Local) -> bool:
     return here.excess > CAP_SLACK + 2 * surrogate.noise.cap
 
 
-def _hopeless(problem: Problem, point: Floats, surrogate: Surrogate, here: Local) -> bool:
+def _far_over_cap(surrogate: Surrogate, point: Floats, region: FeasibleSet) -> bool:
+    """Whether the cap's tangent says that it cannot be met in the region."""
+    here = surrogate(point)
     if here.cap is None or not _over_cap(surrogate, here):
         return False
-    return problem.feasible.gap(point, here.cap.gradient) < _HOPELESS * here.cap.value
+    return region.gap(point, here.cap.gradient) < here.cap.value
+
+
+def _towards_cap(
+    problem: Problem, state: State, point: Floats, surrogate: Surrogate, region: FeasibleSet
+) -> State:
+    """A round that lowers the capped function alone. If it cannot, the cap cannot be met."""
+
+    def capped(point: Floats) -> Local:
+        local = surrogate(point)
+        assert local.cap is not None
+        return local.cap._replace(curvature=curvature, effective=local.effective)
+
+    here = surrogate(point)
+    assert here.cap is not None
+    curvature = here.cap.curvature + _HOPELESS * here.excess * problem.units**2
+    end = descend(
+        capped,
+        Iterate(point),
+        problem.feasible if surrogate.exact else region,
+        enough=lambda there: _HOPELESS * there.value if there.value > 0 else np.inf,
+        most=_SAMPLED_STEPS,
+    )
+    if here.excess - end.local.value <= max(_HOPELESS * here.excess, surrogate.noise.cap):
+        return replace(state, status="infeasible")
+    gain = state.gain + here.value - surrogate(end.point).value
+    request = state.request._replace(point=end.point, turn=state.request.turn + 1)
+    return replace(state, request=request, gain=gain, prediction=None)
 
 
 def _unspent(surrogate: Surrogate, here: Local, end: Candidate) -> float:

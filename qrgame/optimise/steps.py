@@ -10,9 +10,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from qrgame.optimise.problem import FeasibleSet, Local, Surrogate
+from qrgame.optimise.problem import FeasibleSet, Local
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
+
+Function = Callable[[Floats], Local]
 
 CAP_SLACK = 5e-5
 """How far from 0 a cap that binds may end."""
@@ -66,14 +68,14 @@ class Candidate(NamedTuple):
 
 
 def descend(
-    surrogate: Surrogate,
+    surrogate: Function,
     at: Iterate,
     feasible: FeasibleSet,
     *,
     enough: Callable[[Local], float],
     most: int,
-    prove: bool,
-    keep: Callable[[Iterate, Local], None],
+    prove: bool = False,
+    keep: Callable[[Iterate, Local], None] = lambda at, here: None,
 ) -> Candidate:
     """Step until at most `enough` remains, or for `most` steps. `keep` sees each one."""
     here = surrogate(at.point)
@@ -138,7 +140,7 @@ def project(
 
 
 def _line_search(
-    surrogate: Surrogate, point: Floats, here: Local, aim: Floats, multiplier: float
+    surrogate: Function, point: Floats, here: Local, aim: Floats, multiplier: float
 ) -> tuple[Floats, Local | None, bool]:
     """A lower point on the way to `aim`, if any; and whether the sample ran thin on the way."""
     start = here.lagrangian(multiplier)

@@ -20,7 +20,9 @@ def random_payoff(seed):
         return _security(rng, sites)
 
     def pairs(count, spread):
-        return [[*map(str, rng.choice(sites, 2, False)), rng.normal(0, spread)] for _ in range(count)]
+        return [
+            [*map(str, rng.choice(sites, 2, False)), rng.normal(0, spread)] for _ in range(count)
+        ]
 
     sign = rng.choice([-1, 1])
     followers = [
@@ -113,7 +115,9 @@ class ListedPayoff:
                     used = points @ row
                     free = widths**2 * row * ((points > limits.lower) | (used < low)[:, None])
                     free = np.where(np.abs(free @ row)[:, None] > 0, free, widths**2 * row)
-                    points += free * ((used.clip(low, high) - used) / (free @ row + 1e-300))[:, None]
+                    points += (
+                        free * ((used.clip(low, high) - used) / (free @ row + 1e-300))[:, None]
+                    )
                 points = points.clip(limits.lower, limits.upper)
         values = self(points)[0]
         _, distinct = np.unique(-values.round(2), return_index=True)
