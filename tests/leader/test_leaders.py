@@ -146,7 +146,7 @@ def test_types_that_differ_meet_the_crowds_wanted_rates(weights, sampler):
     solution = qrgame.solve(game, sampler=sampler)
     rates = np.mean([1 / (1 + np.exp(3 - w * solution.rewards)) for w in weights], axis=0)
     assert rates == pytest.approx([0.3, 0.4], abs=0.01)
-    assert solution.local == (min(weights) < 0)
+    assert not solution.local
 
 
 def test_a_cap_needs_no_other_bound():
