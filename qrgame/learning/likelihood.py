@@ -141,6 +141,11 @@ class Groups:
             self.design = np.array([[1.0, 0.0]])
 
 
+def _log_shares(logs: Floats) -> Floats:
+    """Of each row. NumPy reduces short rows several times faster if they are stored by column."""
+    return log_softmax(np.asfortranarray(logs), axis=1)
+
+
 class Likelihood:
     def __init__(
         self, data: Data, prior: SitePrior, form: Form, start: Point | None = None
@@ -248,16 +253,18 @@ class Likelihood:
 
     def log_prior(self, point: Point) -> Floats:
         """Each group's log-chance of each type, before its sets are seen."""
-        return log_softmax(self.groups.design @ point.prevalence, axis=1)
+        return _log_shares(self.groups.design @ point.prevalence)
 
-    def classify(self, point: Point, log_partitions: Floats) -> tuple[float, Floats]:
+    def classify(
+        self, point: Point, log_partitions: Floats, log_prior: Floats
+    ) -> tuple[float, Floats]:
         """The log-likelihood, and each group's chance of each type given its sets."""
         groups = self.groups
         by_type = log_partitions.reshape(len(self.data.levels), self.form.types, -1)
         by_cell = by_type.transpose(0, 2, 1).reshape(-1, self.form.types)
         joint = groups.visits @ point.utilities.T - groups.cells @ by_cell
-        joint += np.outer(groups.earned, point.weights) + self.log_prior(point)
-        posterior = log_softmax(joint, axis=1)
+        joint += np.outer(groups.earned, point.weights) + log_prior
+        posterior = _log_shares(joint)
         shared = point.levels @ self._level_visits + point.couplings @ self._pair_visits
         return shared + np.sum(joint[:, 0] - posterior[:, 0]), np.exp(posterior)
 
@@ -278,13 +285,14 @@ class Likelihood:
         groups = self.groups
         point = self.point(flat)
         totals = sums(point.parameters(data))
-        value, posterior = self.classify(point, totals.log_partitions)
+        log_prior = self.log_prior(point)
+        value, posterior = self.classify(point, totals.log_partitions, log_prior)
         self.cells_evaluated += totals.cells + 2 * posterior.size + flat.size
         if known is not None:
             posterior = known
         visits, pair_visits = totals.expected(self.counts(posterior).reshape(-1, groups.columns))
         visits = visits.reshape(len(data.levels), self.form.types, -1)
-        surplus = np.exp(self.log_prior(point)) - posterior
+        surplus = np.exp(log_prior) - posterior
         if len(groups.design) == 1:
             surplus = surplus.sum(axis=0, keepdims=True)
         slope = Point(
@@ -352,9 +360,19 @@ class Fitted:
         return self.sums(self.point.parameters(self.data)).log_partitions
 
     @cached_property
+    def _classified(self) -> tuple[float, Floats]:
+        log_prior = self.likelihood.log_prior(self.point)
+        return self.likelihood.classify(self.point, self.log_partitions, log_prior)
+
+    @property
     def posterior(self) -> Floats:
         """Each group's chance of each type."""
-        return self.likelihood.classify(self.point, self.log_partitions)[1]
+        return self._classified[1]
+
+    @property
+    def value(self) -> float:
+        """The log-likelihood of the fitted sets."""
+        return self._classified[0]
 
     @cached_property
     def shares(self) -> Floats:
@@ -438,17 +456,13 @@ class Fitted:
             schemes=like.schemes[rows],
         )
 
-    def scores(
-        self, data: Data, sums: Sums, point: Point, mix: Floats, odds: Floats | float = 1.0
-    ) -> Floats:
-        """The log-likelihood of other sets. `odds`, by set and type, tilt the mix for each."""
+    def scores(self, data: Data, sums: Sums, point: Point, mix: Floats) -> Floats:
+        """The log-likelihood of other sets, knowing nothing of who made each."""
         logs = sums(point.parameters(data)).log_partitions
         if self.form.given_size:  # no size is ruled out, though none may have been seen
             sizes = np.arange(logs.shape[1])
             unseen = (sizes >= data.frame.nonempty) / (1 + sizes) ** 2 / len(self.data)
             mix = np.pad(mix, [(0, 0), (0, len(sizes) - mix.shape[1])])
             mix = mix + np.outer(mix.sum(axis=1), unseen)
-        shares = mix.T[data.sizes * self.form.given_size] * odds
-        totals = np.sum(mix.sum(axis=1) * odds, axis=-1)
-        chances = point.log_chances(data, self.form, logs) + np.log(shares + 1e-300)
-        return logsumexp(chances, axis=1) - np.log(totals)
+        shares = mix.T[data.sizes * self.form.given_size] / mix.sum()
+        return logsumexp(point.log_chances(data, self.form, logs) + np.log(shares + 1e-300), axis=1)

@@ -5,9 +5,12 @@ too few periods, a fifth of the visitors take their place. A model replaces the 
 it `beats` it. The list is made of ladders, each climbed for as long as its rungs keep winning and
 the counted work allows:
 
-    given-size   one type; three that differ in response; then each split in two, by taste
+    given-size   one type; three that differ in response; then ever more that differ in taste
     types        the same, but rewards can add visits
     coupled      ever weaker ridges on the couplings
+
+Two things matter to a plan and hardly show in that score: whether rewards add visits, and whether
+some visitors are always keen. Each is asked once, and says which ladders come first.
 """
 
 from collections.abc import Callable, Iterator
@@ -33,6 +36,8 @@ from qrgame.runtime.errors import InputError, OutOfReach
 _PRICE_OF_A_PAIR = 2e-6
 _PRICE_OF_A_FOLLOWER = 3e-4
 """Pairs and followers slow every later solve, so each must earn this much log-likelihood a set."""
+_PRICE_OF_LASTING_TASTES = 0.15
+"""Tastes blur the keen type, on which a payout rests. Only strong neighbourhoods are worth that."""
 _MOST_TYPES = 64
 _MOST_FOLLOWERS = 200
 _LARGEST_GIVEN_SIZE = 100
@@ -72,8 +77,10 @@ class Trial(NamedTuple):
 
     @property
     def price(self) -> float:
-        pairs = len(self.point.couplings)
-        return len(self.scores) * (_PRICE_OF_A_FOLLOWER * self.followers + _PRICE_OF_A_PAIR * pairs)
+        each = _PRICE_OF_A_FOLLOWER * self.followers + _PRICE_OF_A_PAIR * len(self.point.couplings)
+        if self.form.lasting and self.form.tastes:
+            each += _PRICE_OF_LASTING_TASTES
+        return each * len(self.scores)
 
 
 Ladder = Callable[[], Iterator[Trial]]
@@ -123,9 +130,7 @@ class Search:
         lists: list[list[Ladder]] = []
         for choices in self._given_sizes():
             if self._responses_last:
-                # Tastes blur the keen type, on which a payout rests, so they wait to be needed.
-                for tastes in (False, True):
-                    lists.append([partial(self._lasting, each, tastes) for each in choices])
+                lists.append([partial(self._lasting, each) for each in choices])
             ladders: list[Ladder] = [partial(self._anonymous, each) for each in choices]
             if self.model == "auto" and not all(choices):
                 ladders.append(self._couplings)
@@ -148,24 +153,19 @@ class Search:
 
     @cached_property
     def _responses_last(self) -> bool:
-        """Whether a visitor's past response to rewards forecasts their later one.
+        """Whether visitors differ in their response from period to period, by Schwarz's criterion.
 
-        A few keen visitors can earn half of a payout, yet hardly show among anonymous sets.
+        A few keen visitors can earn half of a payout. They hardly show among anonymous sets, and a
+        fifth of the records has too few of their visits to judge by, so this asks all the records.
         """
-        if not (self.by_period and self.train.panel):
+        if not (self.held.any() and self.data.panel):
             return False
-        one = self._one_type(self._sizes_can_be_given)
-        if not one.responds:
+        form = Form(self.family, given_size=self._sizes_can_be_given)
+        one = self.fitter.fit(self.data, form, self.independent.point)
+        if not (one.responds and self._can_afford(self.scored(one), len(_RESPONSES))):
             return False
-        three = self._by_response(one, lasting=True)
-        everyone = self.data.visitors.max() + 1
-        pasts = summing(self.train.visitors, everyone) @ three.shares
-        shares = three.shares.mean(axis=0) + 1e-12
-        odds = pasts[self.unseen.visitors] / shares + 1e-9  # a newcomer's are even
-        # Both get the same law of sizes, so that a visitor's activity counts for nothing.
-        sizes = one.mix(one.recency)
-        known = self._scores(three, shares[:, None] * sizes, odds)
-        return bool(np.sum(known - self._scores(one, sizes)) > _CLEAR_LOG_ODDS)
+        gain = self._by_response(one, lasting=True).value - one.value
+        return bool(gain > np.log(self.data.clusters.max() + 1) + 1)
 
     def ranked(self, on_leader: Callable[[Trial], None]) -> Iterator[Trial]:
         """The models to check, the best first. `on_leader` hears of each best so far."""
@@ -201,19 +201,16 @@ class Search:
     def scored(self, fitted: Fitted) -> Trial:
         form = fitted.form
         sizes = len(np.unique(self.data.sizes)) if form.given_size else 1
-        scores = self._scores(fitted, fitted.mix(fitted.recency))
-        return Trial(form, fitted.point, scores, followers=form.types * sizes)
-
-    def _scores(self, fitted: Fitted, mix: Floats, odds: Floats | float = 1.0) -> Floats:
         point = fitted.point.at_level(fitted.recent_level)
-        return fitted.scores(self.unseen, fitted.sums, point, mix, odds)
+        scores = fitted.scores(self.unseen, fitted.sums, point, fitted.mix(fitted.recency))
+        return Trial(form, fitted.point, scores, followers=form.types * sizes)
 
     def _by_response(self, one: Fitted, lasting: bool) -> Fitted:
         """Types that differ in their response to rewards, from a fit of one type."""
         start = one.point.of_types(np.zeros(len(_RESPONSES), dtype=np.int64))
         start = start._replace(weights=start.weights * _RESPONSES)
         form = one.form._replace(types=len(_RESPONSES), responses=True, lasting=lasting)
-        return self.fitter.fit(self.train, form, start)
+        return self.fitter.fit(one.data, form, start)
 
     def _by_taste(self, fewer: Fitted, types: int) -> Fitted:
         """So many types with their own tastes. The commoner a type, the more copies it starts."""
@@ -231,9 +228,11 @@ class Search:
         form = Form(self.family, given_size=given_size)
         return self.fitter.fit(self.train, form, self.independent.point)
 
-    def _lasting(self, given_size: bool, tastes: bool) -> Iterator[Trial]:
+    def _lasting(self, given_size: bool) -> Iterator[Trial]:
+        """Each visitor is of one type throughout."""
         fitted = self._by_response(self._one_type(given_size), lasting=True)
-        yield from self._tastes(fitted) if tastes else [self.scored(fitted)]
+        yield self.scored(fitted)
+        yield from self._tastes(fitted)
 
     def _anonymous(self, given_size: bool) -> Iterator[Trial]:
         """Each set is of a type of its own, whoever made it."""

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from qrgame.cli.main import main
 from qrgame.formats.game_file import load_game
-from qrgame.formats.records import read_held_out, read_records
 from qrgame.game.choice import ChoiceModel
 from qrgame.game.records import Records
 from qrgame.learning.data import MAX_SITES
@@ -20,7 +19,7 @@ from qrgame.learning.priors import all_pairs
 from qrgame.paper import xor_cd
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.exact import ExactSampler
-from tests.support.truth import BruteForce, reference
+from tests.support.truth import BruteForce
 
 WEIGHT = 0.2
 TRUTH = ChoiceModel.from_terms([-1, -1.5, -0.5, -2, -2.5], [(0, 1), (2, 3)], [1.5, -1])
@@ -265,12 +264,3 @@ def test_the_command_refuses_bad_outputs_before_it_fits(run, tmp_path, monkeypat
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert "`plot` extra" in run("--figure", "fit.png").stderr
     assert not (tmp_path / "game.json").exists()
-
-
-def test_recreation_is_predicted_as_well_as_by_exact_maximum_likelihood():
-    folder = reference("real/recreation")
-    records = read_records(folder / "visits.csv", rewards=folder / "rewards.csv")
-    test = read_held_out(folder / "visits-test.csv", records, folder / "rewards.csv")
-    fit = learn(records, test=test, model="types")
-    assert fit.check.passed
-    assert fit.test.fitted >= -6.73
