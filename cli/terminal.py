@@ -9,6 +9,10 @@ from typing import Any
 
 import click
 
+_LABEL_WIDTH = 12
+_LEAST_WIDTH = 60
+"""A narrower window wraps the lines by itself."""
+
 
 def print_json(content: dict[str, Any]) -> None:
     click.echo(json.dumps(content, allow_nan=False))
@@ -36,11 +40,15 @@ def print_facts(facts: Mapping[str, str | list[str] | None]) -> None:
     import shutil
     import textwrap
 
-    width = max(shutil.get_terminal_size().columns, 60)
+    wrapper = textwrap.TextWrapper(
+        width=max(shutil.get_terminal_size().columns, _LEAST_WIDTH),
+        subsequent_indent=" " * _LABEL_WIDTH,
+        break_on_hyphens=False,  # an option's name stays whole
+    )
     click.echo()
     for label, texts in facts.items():
         for text in [texts] if isinstance(texts, str) and texts else texts or []:
-            click.echo(textwrap.fill(f"{label:<12}{text}", width, subsequent_indent=" " * 12))
+            click.echo(wrapper.fill(label.ljust(_LABEL_WIDTH) + text))
             label = ""
 
 

@@ -28,9 +28,10 @@ docstrings.
 """
 SECTIONS = {
     "Games and records": ("game", "formats"),
-    "Solving and evaluating": ("leader", "optimise"),
+    "Solving and evaluating": ("leader", "followers", "results", "optimise"),
     "Learning and planning": ("learning", "planning"),
-    "Samplers": ("samplers",),
+    "Samplers": ("samplers", "oracle"),
+    "The paper": ("paper",),
     "Errors and workers": ("runtime",),
 }
 

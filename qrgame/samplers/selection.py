@@ -52,8 +52,8 @@ class Candidate(NamedTuple):
     """Whether it stands first for its own sake. It must then be quick for the whole crowd."""
 
 
-_XOR_FIRST = Candidate("xor", quick=1.0, weight=6, preferred=True)
-"""A solve takes about five rounds, so this is about five seconds in all."""
+_XOR_FIRST = Candidate("xor", quick=0.5, weight=6, preferred=True)
+"""A solve takes about eight estimates, so with its start-up this is five seconds in all."""
 _CHEAPEST = (
     # An exact estimate serves one step, where a sample serves many.
     Candidate("exact", quick=0.01, weight=3),
