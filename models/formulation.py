@@ -1,5 +1,6 @@
 """A cell as a Pyomo MILP. The builders fill a block and pick no solver."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -34,10 +35,10 @@ class Cell(NamedTuple):
     threshold: float
     parities: NDArray[np.bool_]
     """Rows (a, b) for a . bits = b (mod 2), none with a = 0. The bits are x, then any extras."""
+    optional: NDArray[np.bool_]
+    """Further rows. Each that a set meets, before it first breaks one, adds ln 2 to its u(x)."""
     buckets: tuple[float, ...] = ()
     """For PAWS: a set with u(x) below buckets[i] must raise one of the i-th group of extra bits."""
-    gain: float | None = None
-    """If given, only local maxima count: no flip of one site may gain more than this."""
 
 
 def build(cell: Cell) -> tuple[Any, list[Any], list[Any]]:
@@ -60,11 +61,10 @@ def build(cell: Cell) -> tuple[Any, list[Any], list[Any]]:
     if cell.route is not None:
         _add_route(model, cell.route)
     utility = _add_utility(model, cell)
-    model.threshold = pyo.Constraint(expr=utility >= cell.threshold)
-    _add_buckets(model, cell, utility)
     _add_parities(model, bits, cell.parities)
-    if cell.gain is not None:
-        _add_local_maximum(model, cell, cell.gain)
+    met = _add_optional_parities(model, bits, cell.optional)
+    model.threshold = pyo.Constraint(expr=utility + math.log(2) * met >= cell.threshold)
+    _add_buckets(model, cell, utility)
     # Any point will do, but an objective gives branching a direction.
     model.objective = pyo.Objective(expr=utility, sense=pyo.maximize)
     return model, bits, columns
@@ -145,21 +145,6 @@ def _add_route(model: Any, route: Any) -> None:
         model.rows.add(model.rank[tail] - model.rank[head] + nodes * link <= nodes - 1)
 
 
-def _add_local_maximum(model: Any, cell: Cell, gain: float) -> None:
-    """With f_i = linear_i + sum(coupling_ij x_j), which lies between low_i and high_i:
-
-    low_i (1 - x_i) - gain <= f_i <= high_i x_i + gain
-    """
-    x, matrix = list(model.x.values()), np.zeros((len(cell.linear),) * 2)
-    matrix[tuple(cell.pairs.T)] = cell.couplings
-    for site, (own, weights) in enumerate(zip(cell.linear, matrix + matrix.T, strict=True)):
-        for sign in (1, -1):
-            row = sign * weights
-            row[site] = -sign * (high := max(sign * own + row.clip(min=0).sum(), 0))
-            limit = float(gain - sign * own + high * (sign < 0))
-            model.rows.add(_sum(np.r_[row, 1], [*x, model.zero]) <= limit)
-
-
 def _add_utility(model: Any, cell: Cell) -> Any:
     """Linearise the products, each only on the side that its sign would abuse.
 
@@ -220,3 +205,22 @@ def _add_parities(model: Any, bits: list[Any], parities: NDArray[np.bool_]) -> N
     for row, slack in zip(parities.astype(int), model.halves.values(), strict=True):
         slack.setub(int(row[:-1].sum() - row[-1]) // 2)
         model.rows.add(_sum(np.r_[row[:-1], -2], [*bits, slack]) == int(row[-1]))
+
+
+def _add_optional_parities(model: Any, bits: list[Any], parities: NDArray[np.bool_]) -> Any:
+    """The number of these parities that are met before the first is broken, or any less.
+
+    a_j . bits - 2 s_j + broken_j = b_j,    met_j <= 1 - broken_j,    met_j <= met_(j-1)
+    """
+    index = range(len(parities))
+    model.later_halves = pyo.Var(index, domain=pyo.NonNegativeIntegers)
+    model.broken = pyo.Var(index, domain=pyo.Binary)
+    model.met = pyo.Var(index, bounds=(0, 1))
+    for j, row in enumerate(parities.astype(int)):
+        slack, broken = model.later_halves[j], model.broken[j]
+        slack.setub(int(row[:-1].sum() + 1 - row[-1]) // 2)
+        model.rows.add(_sum(np.r_[row[:-1], -2, 1], [*bits, slack, broken]) == int(row[-1]))
+        model.rows.add(model.met[j] + broken <= 1)
+        if j:
+            model.rows.add(model.met[j] <= model.met[j - 1])
+    return sum(model.met.values())

@@ -13,6 +13,7 @@ from qrgame.models import formulation
 from qrgame.models.solvers import Session, SolverFault
 
 _LARGE = 44
+"""Past this many sites the trees are deep enough for other settings to pay."""
 
 
 class Query:
@@ -21,7 +22,9 @@ class Query:
     def __init__(self, cell: formulation.Cell, solver: str, options: Mapping[str, Any]) -> None:
         self._model, self._bits, self._columns = formulation.build(cell)
         self._session = Session(solver, options, large=len(cell.linear) > _LARGE)
-        self._threshold, self._bounds = cell.threshold, np.full((1, 2), np.nan)
+        self._threshold = cell.threshold
+        self._bounds = np.full((1, 2), np.nan)
+        self.hashed = len(cell.parities) + len(cell.optional) > 0
         self._excluded: dict[bytes, int] = {}
 
     def exclude(self, points: NDArray[np.bool_], radius: int = 0) -> None:
@@ -52,8 +55,8 @@ class Query:
         self, lower: NDArray[np.float64], upper: NDArray[np.float64], seconds: float
     ) -> NDArray[np.float64] | None:
         """Values of the custom block's columns within these bounds, if there are any."""
-        bounds, before = np.c_[lower, upper], self._bounds
-        for k in np.flatnonzero((bounds != before).any(axis=1)):
+        bounds = np.c_[lower, upper]
+        for k in np.flatnonzero((bounds != self._bounds).any(axis=1)):
             self._columns[k].bounds = bounds[k].tolist()
         self._bounds = bounds
         values = self._session.ask(self._model, self._columns, seconds)

@@ -1,8 +1,9 @@
 """The NP oracle as samplers see it: which solver to ask, and questions about a choice model."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -43,7 +44,7 @@ class Solver:
 
     def check(self) -> None:
         """Ask a tiny query, so that a missing solver or a misspelt option shows at once."""
-        Oracle(Solver(self.name, self.options), ChoiceModel.from_terms([1.0])).open(0.0).ask()
+        Oracle(Solver(self.name, self.options), ChoiceModel.from_terms([1.0])).open().ask()
 
 
 def installed_solvers() -> dict[str, bool]:
@@ -63,15 +64,40 @@ def _read(constraints: Constraints) -> "Block | None":
         return None
     from qrgame.models.block import Block
 
-    with _plain_errors():
+    with plain_errors():
         return Block.read(constraints.custom, constraints.size)
+
+
+@dataclass
+class Tally:
+    """Counted work, under the names that results give it."""
+
+    milp_solves: int = 0
+    hashed_queries: int = 0
+    scanned_cells: int = 0
+
+    def add(self, other: "Tally") -> None:
+        self.milp_solves += other.milp_solves
+        self.hashed_queries += other.hashed_queries
+        self.scanned_cells += other.scanned_cells
 
 
 @dataclass(eq=False)
 class Oracle:
+    """Questions about one model. Oracles that are derived from it add to the same tally."""
+
     solver: Solver
     model: ChoiceModel
-    solves: int = 0
+    tally: Tally = field(default_factory=Tally)
+    block: "Block | None" = None
+    """The custom constraints as rows. They are read from the model unless given."""
+
+    def __post_init__(self) -> None:
+        self.block = self.block or _read(self.model.constraints)
+
+    @property
+    def solves(self) -> int:
+        return self.tally.milp_solves
 
     @property
     def tolerance(self) -> float:
@@ -83,35 +109,76 @@ class Oracle:
         """A threshold that every set passes."""
         return self.model.offset + float(np.minimum(self.model.parameters, 0).sum()) - 1
 
+    @property
+    def hidden(self) -> bool:
+        """Whether there are constraints that a search on the linear rows cannot see."""
+        return self.block is not None or self.model.constraints.route is not None
+
+    @cached_property
+    def touched(self) -> Sets:
+        """Which sites the constraints mention."""
+        constraints = self.model.constraints
+        touched = constraints.whole.weights.any(axis=0) | (constraints.route is not None)
+        if self.block is not None:
+            touched |= self.block.touched(constraints.size)
+        touched[0] |= bool(constraints) and not touched.any()  # a query needs a site
+        return touched
+
+    def on_sites(self, sites: Ints, model: ChoiceModel) -> "Oracle":
+        """Of a `model` on these sites, which include the touched, under these constraints."""
+        constraints = self.model.constraints
+        rows = constraints.whole
+        own = replace(
+            constraints, weights=rows.weights[:, sites], lower=rows.lower, upper=rows.upper
+        )
+        block = self.block and self.block.on(sites, constraints.size)
+        return replace(self, model=replace(model, constraints=own), block=block)
+
+    def on_touched_sites(self) -> "Oracle":
+        sites = np.flatnonzero(self.touched)
+        return self.on_sites(sites, ChoiceModel.from_terms(np.zeros(len(sites))))
+
+    def without_utility(self) -> "Oracle":
+        """With no products, the MILP is as small as it can be."""
+        flat = ChoiceModel.from_terms(np.zeros(self.model.size), constraints=self.model.constraints)
+        return replace(self, model=flat)
+
+    def with_fresh_tally(self) -> "Oracle":
+        """A copy that holds no solver object, and so can go to a worker."""
+        return replace(self, tally=Tally())
+
     def open(
         self,
-        threshold: float,
+        threshold: float = -math.inf,
         parities: Sets | None = None,
-        buckets: tuple[float, ...] = (),
         *,
-        local_maxima: bool = False,
+        optional: Sets | None = None,
+        buckets: tuple[float, ...] = (),
     ) -> "CellEnumerator":
+        """The allowed sets that meet the parities and reach the threshold, as a `Cell` has it."""
         from qrgame.models.block import Row
         from qrgame.models.formulation import Cell
         from qrgame.models.query import Query
 
-        model, constraints, rows = self.model, self.model.constraints, []
-        for weights, lower, upper, source in zip(*constraints.whole, strict=True):
+        model = self.model
+        rows = []
+        for weights, lower, upper, source in zip(*model.constraints.whole, strict=True):
             sites = np.flatnonzero(weights)
             rows.append(Row(f"constraints[{source}]", sites, weights[sites], lower, upper))
+        no_rows = np.zeros((0, model.size + 1), dtype=bool)
         cell = Cell(
             linear=model.linear,
             pairs=model.graph.pairs,
             couplings=model.couplings,
             rows=rows,
-            route=constraints.route,
-            custom=self._block,
+            route=model.constraints.route,
+            custom=self.block,
             threshold=self.lowered(threshold),
-            parities=np.zeros((0, model.size + 1), dtype=bool) if parities is None else parities,
+            parities=no_rows if parities is None else parities,
+            optional=no_rows if optional is None else optional,
             buckets=tuple(map(self.lowered, buckets)),
-            gain=self.tolerance if local_maxima else None,
         )
-        with _plain_errors():
+        with plain_errors():
             return CellEnumerator(self, Query(cell, self.solver.name, self.solver.options))
 
     def lowered(self, threshold: float) -> float:
@@ -131,26 +198,17 @@ class Oracle:
             verdicts[allowed] = self._presolver.decide(sets[allowed])
         return verdicts
 
-    def without_utility(self) -> "Oracle":
-        """With no products, the MILP is as small as it can be."""
-        model = ChoiceModel.from_terms(np.zeros(self.model.size), (), (), self.model.constraints)
-        return Oracle(self.solver, model)
-
     @cached_property
     def _presolver(self) -> Presolver | None:
-        return Presolver(self._block) if self._block else None
-
-    @cached_property
-    def _block(self) -> "Block | None":
-        return _read(self.model.constraints)
+        return Presolver(self.block) if self.block else None
 
     @cached_property
     def _checker(self) -> "Query":
-        return self.without_utility().open(-1).query
+        return self.without_utility().open().query
 
     def _completes(self, sites: Sets) -> bool:
         """Whether the solver has values for the block that still pass with the integers rounded."""
-        block, presolver = self._block, self._presolver
+        block, presolver = self.block, self._presolver
         assert block is not None and presolver is not None
 
         def solve(pinned: Sets, values: Floats) -> Floats | None:
@@ -177,8 +235,9 @@ class Oracle:
         if self.solver.write_queries is not None:
             name, content = query.as_file(self.solver.query_format)
             write_whole(Path(self.solver.write_queries, name), content)
-        self.solves += 1
-        with _plain_errors():
+        self.tally.milp_solves += 1
+        self.tally.hashed_queries += query.hashed
+        with plain_errors():
             # The solver's clock must run out after ours, or a time limit would look like a fault.
             yield max(seconds_left(), 0) + 0.05
 
@@ -216,7 +275,7 @@ class CellEnumerator:
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     from qrgame.models.block import BadRow
     from qrgame.models.solvers import SolverFault, Undecided
 

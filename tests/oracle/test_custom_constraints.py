@@ -14,9 +14,8 @@ from qrgame import ChoiceModel, Constraints, Game, NoAllowedSet, Solver, XorSamp
 from qrgame.oracle.presolve import ALLOWED, FORBIDDEN, UNDECIDED
 from qrgame.oracle.queries import Oracle, fingerprint
 from tests.leader.test_solve import Truth
-from tests.oracle.test_solvers import listed
-from tests.samplers.test_pools import as_keys, check_pool
 from tests.support.frequencies import FALSE_ALARM, frequency_p_value
+from tests.support.pools import as_keys, check_pool, listed
 from tests.support.truth import BruteForce, every_set
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "docs/examples/routes.py"))
@@ -50,7 +49,7 @@ def test_the_route_example_matches_brute_force():
 def test_hashed_queries_list_the_pool_that_brute_force_does(seed):
     game, roads = EXAMPLE["route_game"](7, seed)
     model, allowed = game.followers[0].model, can_be_driven(roads)
-    check_pool(model, seed, Solver(), every_cell=False, blind=seed > 0, allowed=allowed)
+    check_pool(model, seed, Solver(), allowed=allowed)
 
 
 def even_count(block):
@@ -61,8 +60,9 @@ def even_count(block):
 
 
 def test_a_family_too_large_to_list(monkeypatch):
-    monkeypatch.setattr("qrgame.samplers.xor.search.MOST_LISTED", 5)
-    monkeypatch.setattr("qrgame.samplers.xor.search.SITES_TESTED_IN_FULL", 0)
+    monkeypatch.setattr("qrgame.samplers.xor.listing.MOST_PROVED", 5)
+    monkeypatch.setattr("qrgame.samplers.xor.listing._MOST_REACHED", 5)
+    monkeypatch.setattr("qrgame.samplers.xor.listing.SITES_TESTED_IN_FULL", 0)
     follower = {"utility": np.linspace(-1, 1, 7)}
     game = Game(sites=list("abcdefg"), follower=follower, custom_constraints=even_count)
     truth = BruteForce(game.followers[0].model, lambda x: x.sum() % 2 == 0)
@@ -136,7 +136,7 @@ def test_thousands_of_allowed_sets_are_solved_to_convergence():
     Truth(game, "dm", lambda x: x.sum() % 2 == 0).check(solution)
 
 
-def test_a_dense_family_past_listing_is_scanned():
+def test_a_dense_family_past_listing_is_left_to_rejection():
     utility = np.linspace(-2, 1, 22)
     follower, names = {"utility": utility}, list(map(str, range(22)))
     result = qrgame.evaluate(Game(sites=names, follower=follower, custom_constraints=even_count))

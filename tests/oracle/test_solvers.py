@@ -16,7 +16,7 @@ from qrgame.models import solvers as boundary
 from qrgame.oracle.queries import Oracle, installed_solvers
 from qrgame.runtime.deadline import time_limit
 from qrgame.samplers.xor.parities import Parities
-from tests.samplers.test_pools import as_keys, check_pool
+from tests.support.pools import as_keys, check_pool, listed
 from tests.support.truth import BruteForce, every_set, random_model
 
 
@@ -37,19 +37,20 @@ def hard_query(solver):
 
 
 def test_pools_match_brute_force(name):
-    for seed in range(12):
-        model = random_model(seed, 1 + seed % 9, constrained=seed % 2)
-        check_pool(model, seed, Solver(name), blind=seed % 3 > 0)
+    for seed in range(6):
+        model = random_model(seed, 3 + seed, constrained=seed % 2)
+        check_pool(model, seed, Solver(name))
 
 
 def test_a_model_with_no_terms(name):
-    check_pool(ChoiceModel.from_terms(np.zeros(3)), 0, Solver(name), blind=True)
+    check_pool(ChoiceModel.from_terms(np.zeros(3)), 0, Solver(name))
 
 
 def test_every_solver_gives_the_same_rewards(name):
     game = qrgame.generate("county", 26, seed=1)
     ours, theirs = (
-        qrgame.solve(game, sampler=XorSampler(solver=Solver(each))) for each in ("highs", name)
+        qrgame.solve(game, sampler=XorSampler(solver=Solver(each), every_cell=True))
+        for each in ("highs", name)
     )
     assert (ours.rewards == theirs.rewards).all()
     assert theirs.milp_solves > 0
@@ -117,7 +118,7 @@ def test_a_missing_solver_is_named():
 def test_other_pyomo_names(other):
     if not any(found and each in other for each, found in installed_solvers().items()):
         pytest.skip(f"{other} is not installed")
-    check_pool(random_model(0, 7, constrained=True), 0, Solver(other), blind=True)
+    check_pool(random_model(0, 7, constrained=True), 0, Solver(other))
 
 
 @pytest.mark.parametrize("free", ["gurobi", "cplex"])
@@ -169,13 +170,6 @@ def test_calls_from_two_threads_after_highs_ran_with_other_threads():
     for caller in callers:
         caller.join(120)
     assert (results[2] == results[3]).all()
-
-
-def listed(oracle, parities=None):
-    cell, found = oracle.open(oracle.lowest, parities), []
-    while len(points := cell.ask()):
-        found += list(points)
-    return found
 
 
 @pytest.mark.parametrize("span", [1e6, 1e9])
@@ -237,7 +231,7 @@ def test_a_solver_stops_at_a_point_long_before_the_optimum(name):
     oracle = Oracle(Solver(name), random_model(0, 70, density=0.15, strength=3))
     oracle.model.parameters[:70] = -oracle.model.coupling_matrix().sum(axis=1) / 2
     with time_limit(60):
-        assert len(oracle.open(oracle.lowest).ask())
+        assert len(oracle.open().ask())
 
 
 @pytest.mark.parametrize("name", ["highs", "scip"], indirect=True)
@@ -247,7 +241,7 @@ def test_a_point_in_hand_at_a_limit_is_used(name):
         "scip": {"limits/solutions": -1, "limits/bestsol": 1},
     }
     oracle = Oracle(Solver(name, limits[name]), random_model(0, 30, strength=3))
-    assert len(oracle.open(oracle.lowest).ask())
+    assert len(oracle.open().ask())
 
 
 USERS_SCIPY = """

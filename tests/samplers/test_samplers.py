@@ -130,9 +130,9 @@ def test_paws_is_within_its_rounding_of_the_truth():
     ("family", "sites", "auto", "fastest"),
     [
         ("county", 30, "xor", "exact"),
-        ("trips", 40, "xor", "exact"),
-        ("benchmark", 48, "xor", "envelope"),
-        ("avicaching", 116, "perfect", "perfect"),
+        ("trips", 40, "exact", "exact"),
+        ("benchmark", 64, "envelope", "envelope"),
+        ("avicaching", 116, "xor", "perfect"),
     ],
 )
 def test_the_choice_of_sampler(family, sites, auto, fastest):

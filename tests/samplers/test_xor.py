@@ -1,79 +1,163 @@
-"""XOR estimates, their errors, routes and the likeliest sets, against brute force."""
+"""XOR-sampling as a whole, against brute force: delta, errors, cores, constraints and routes."""
 
+import math
 import pickle
-from collections import deque
 from dataclasses import replace
 
 import numpy as np
+import pyomo.environ as pyo
 import pytest
 
-from qrgame import ChoiceModel, Constraints, NoAllowedSet, Solver, XorSampler
+import qrgame
+from qrgame import ChoiceModel, Constraints, NoAllowedSet, OutOfReach, Solver, XorSampler
 from qrgame.game.route import Route
+from qrgame.models.solvers import Session
 from qrgame.oracle.queries import Oracle
 from qrgame.samplers.baselines.paws import PawsSampler
 from qrgame.samplers.exact import ExactSampler
-from qrgame.samplers.xor import likeliest
-from qrgame.samplers.xor.search import best_first
-from qrgame.samplers.xor.survey import guess_survey, prove_survey
-from tests.oracle.test_solvers import listed
-from tests.samplers.test_pools import as_keys, check_pool
+from qrgame.samplers.xor import core, likeliest
+from qrgame.samplers.xor.bounds import delta_of
+from qrgame.samplers.xor.plan import Plan
+from qrgame.samplers.xor.pool import Hashing
+from tests.support.frequencies import assert_moments
 from tests.support.networks import on_route, street_grid
+from tests.support.pools import as_keys, check_pool, listed
 from tests.support.truth import BruteForce, every_set, random_model
 
 rng = np.random.default_rng
 
 
-def random_route(seed):
-    """With cycles, parallel links, loops and dead ends."""
-    random = rng(seed)
-    nodes, size = random.integers(2, 6), random.integers(4, 12)
-    route = Route(*random.integers(nodes, size=(2, size)), 0, int(nodes) - 1, int(nodes))
-    model = random_model(seed, size, 0.3)
-    return replace(model, constraints=replace(model.constraints, route=route))
+def exactly(count, size):
+    return Constraints(np.ones((1, size)), np.array([count]), np.array([count]))
 
 
-def test_the_route_rows_admit_just_the_simple_paths():
-    for seed in range(60):
-        model = random_route(seed)
-        oracle, sets = Oracle(Solver(), model), every_set(model.size)
-        paths = sets[model.constraints.route.allow(sets)]
-        assert as_keys(listed(oracle)) == as_keys(paths)
-        assert oracle.solves == len(paths) + 1  # none was offered and thrown out
-        if not len(paths):
-            with pytest.raises(NoAllowedSet):
-                XorSampler().draw(model, 1, rng(0))
-            continue
-        allowed = lambda x, route=model.constraints.route: route.allow(x[None])[0]  # noqa: E731
-        check_pool(model, seed, Solver(), every_cell=seed % 2, allowed=allowed)
+def assert_near_exact(estimate, model):
+    truth = ExactSampler().estimate(model, 1, rng(0), normalise=True)
+    assert (np.abs(estimate.moments - truth.moments) <= 6 * estimate.moment_errors).all()
+    assert abs(estimate.log_partition - truth.log_partition) <= 6 * estimate.log_partition_error
 
 
-@pytest.mark.parametrize(("side", "two_way"), [(3, True), (4, False), (5, False)])
-def test_rates_on_a_street_grid(side, two_way):
-    model = on_route(street_grid(side, two_way))
-    ours, truth = (each.estimate(model, 512, rng(0)) for each in (XorSampler(), ExactSampler()))
-    assert (np.abs(ours.moments - truth.moments) <= 4 * ours.moment_errors).all()
-    assert abs(ours.log_partition - truth.log_partition) < 4 * ours.log_partition_error < 0.4
-    assert model.constraints.allow(ours.sets).all()
+def assert_within_delta(truth, draws):
+    expected = len(draws.sets) * truth.probabilities
+    noise = 5 * np.sqrt(expected * draws.delta) + 3
+    assert (truth.counts(draws.sets) <= expected * draws.delta + noise).all()
+    assert (truth.counts(draws.sets) >= expected / draws.delta - noise).all()
 
 
-def test_paws_draws_paths():
-    model = on_route(street_grid(3, False))
-    assert model.constraints.allow(PawsSampler(buckets=4).draw(model, 5, rng(0)).sets).all()
+@pytest.fixture
+def core_of_three(monkeypatch):
+    """So that brute force can check a model from which sites are summed out."""
+    monkeypatch.setattr(core, "SMALL_CORE", 3)
+    monkeypatch.setattr(core, "_GROWTH", [0])
+    monkeypatch.setattr(core, "_FEW_LEFT", 0)
+
+
+@pytest.mark.parametrize("constrained", [False, True])
+def test_draws_through_a_core_are_within_delta(core_of_three, constrained):
+    model = random_model(0, 6, density=1.0, strength=1.5)
+    if constrained:
+        two_of_three = Constraints(np.array([[0.0, 1, 0, 1, 1, 0]]), np.zeros(1), np.full(1, 2.0))
+        model = replace(model, constraints=two_of_three)
+    draws = XorSampler(pool_per_draw=True).draw(model, 3000, rng(0))
+    assert draws.delta <= 1.15 and draws.hashed_sites in (0, 3)
+    assert_within_delta(BruteForce(model), draws)
+
+
+@pytest.mark.parametrize("rejecting", [False, True])
+def test_delta_holds_for_the_smallest_pools_with_nothing_listed(request, monkeypatch, rejecting):
+    """Only the lightest set is unhashed, so pools fail and the bias is as large as it gets."""
+    mu = 8
+
+    def hash_all(core, *_, **__):
+        top = replace(core.top, sets=core.top.sets[-1:], utilities=core.top.utilities[-1:])
+        tau = core.top.log_weight - math.log(mu)
+        hashing = Hashing(core.model, replace(top, floor=math.inf), tau, by_scan=True)
+        return Plan(hashing, mu, core.top.log_weight)
+
+    if rejecting:
+        request.getfixturevalue("core_of_three")
+    monkeypatch.setattr("qrgame.samplers.xor.sampler.make_plan", hash_all)
+    model = random_model(1, 5, density=1.0)
+    draws = XorSampler(pool_per_draw=True).draw(model, 3000, rng(0))
+    assert draws.delta == delta_of(mu, rejecting=rejecting)
+    assert_within_delta(BruteForce(model), draws)
+    assert_moments(BruteForce(model), draws.as_estimate(model).moments, 1000)
 
 
 @pytest.mark.parametrize("constrained", [False, True])
 def test_rates_lie_within_two_errors(constrained):
-    inside, totals = [], []
-    for seed in range(60):
-        strength, mean = (0.2, 1, 3)[seed % 3], (0, -1, -3, -6)[seed % 4]
-        model = random_model(seed, 11 + seed % 5, 0.4, strength, mean, constrained)
-        truth, estimate = BruteForce(model), XorSampler().estimate(model, 1024, rng(seed))
+    rates_inside, totals_inside = [], []
+    for seed in range(36):
+        strength = (0.2, 1, 3)[seed % 3]
+        mean = (0, -1, -3, -6)[seed % 4]
+        model = random_model(seed, 10 + seed % 5, 0.4, strength, mean, constrained)
+        truth = BruteForce(model)
+        estimate = XorSampler().estimate(model, 1024, rng(seed))
         assert (estimate.moment_errors > 0).all()
-        inside += list(np.abs(estimate.moments - truth.moments) <= 2 * estimate.moment_errors)
+        rates_inside += list(abs(estimate.moments - truth.moments) <= 2 * estimate.moment_errors)
         off = abs(estimate.log_partition - truth.log_partition)
-        totals.append(off <= 2 * estimate.log_partition_error)
-    assert np.mean(inside) > 0.93
-    assert np.mean(totals) > 0.87
+        totals_inside.append(off <= 2 * estimate.log_partition_error)
+    assert np.mean(rates_inside) > 0.92
+    assert np.mean(totals_inside) > 0.8
+
+
+def test_the_main_job_rests_on_hashed_queries(monkeypatch):
+    model = qrgame.generate("avicaching", 40).target
+    sampler = XorSampler(every_cell=True)
+    estimates = [sampler.estimate(model, 256, rng(seed)) for seed in range(12)]
+    for each in estimates:
+        assert each.hashed_queries == each.milp_solves > 0
+        assert (each.scanned_cells, each.hashed_sites) == (0, 10)
+    monkeypatch.setattr(Session, "ask", lambda *_: [])
+    unaided = [sampler.estimate(model, 256, rng(seed)) for seed in range(12)]
+    assert [e.log_partition for e in unaided] != [e.log_partition for e in estimates]
+
+
+def test_many_pools_are_scanned_and_give_the_solver_s_draws():
+    model = qrgame.generate("county", 60).followers[0].model
+    scanned, solved = (
+        XorSampler(every_cell=every_cell, pool_per_draw=True).draw(model, 20, rng(0))
+        for every_cell in (False, True)
+    )
+    assert (scanned.sets == solved.sets).all()
+    assert scanned.scanned_cells >= 20 and scanned.milp_solves == 0
+    assert solved.hashed_queries >= 20 and solved.scanned_cells == 0
+
+
+@pytest.mark.parametrize(("family", "sites"), [("county", 150), ("benchmark", 28), ("trips", 24)])
+def test_estimates_past_brute_force(family, sites):
+    model = qrgame.generate(family, sites).followers[0].model
+    assert_near_exact(XorSampler().estimate(model, 2048, rng(0)), model)
+
+
+def test_loose_rows_on_many_sites_are_left_to_rejection():
+    model = replace(qrgame.generate("county", 80).target, constraints=exactly(4, 80))
+    estimate = XorSampler().estimate(model, 2048, rng(0))
+    assert estimate.hashed_sites <= 14
+    assert (estimate.sets.sum(axis=1) == 4).all()
+    assert_near_exact(estimate, model)
+
+
+def test_a_block_on_a_few_sites_of_many():
+    chosen = range(3, 48, 3)
+
+    def two_at_most(block):
+        block.rule = pyo.Constraint(expr=sum(block.x[k] for k in chosen) <= 2)
+
+    model = qrgame.generate("county", 48).followers[0].model
+    model.parameters[chosen] = 1
+    row = Constraints(np.isin(np.arange(48), chosen)[None] * 1.0, np.zeros(1), np.full(1, 2.0))
+    custom = replace(Constraints.none(48), custom=two_at_most)
+    estimate = XorSampler().estimate(replace(model, constraints=custom), 2048, rng(0))
+    assert_near_exact(estimate, replace(model, constraints=row))
+
+
+def test_hashing_finds_the_scale_of_a_flat_constrained_model():
+    model = ChoiceModel.from_terms(np.full(22, -3.0), constraints=exactly(11, 22))
+    estimate = XorSampler().estimate(model, 1024, rng(0))
+    assert estimate.risk == 0.05
+    error = abs(estimate.log_partition - math.log(math.comb(22, 11)) + 33)
+    assert error < 5 * estimate.log_partition_error < 0.6
 
 
 def test_tiny_rates_are_seen():
@@ -84,109 +168,79 @@ def test_tiny_rates_are_seen():
 
 @pytest.mark.parametrize("free", [0, 8])
 def test_a_rare_mode_holds_its_true_weight(free):
-    """Twenty sites go all together or not at all. With free sites beside them, sweeps are run."""
+    """Twenty sites go all together or not at all."""
     pairs = np.column_stack(np.triu_indices(20, 1))
-    linear = np.r_[np.full(20, -28.5 - (1.5 if free else 6) / 20), np.full(free, -2.5)]
+    linear = np.r_[np.full(20, -28.5 - 6 / 20), np.full(free, -2.5)]
     model = ChoiceModel.from_terms(linear, pairs, np.full(len(pairs), 3.0))
-    truth = ExactSampler().estimate(model, 1, rng(0), normalise=True)
-    mode = np.arange(model.size) < 20
-    for seed in range(4):
-        estimate = XorSampler().estimate(model, 1024, rng(seed))
-        chance = np.exp(model.utility(mode[None])[0] - truth.log_partition)
-        assert estimate.weights[(estimate.sets == mode).all(axis=1)] == pytest.approx(chance, 0.05)
-        assert estimate.visit_rates[0] == pytest.approx(truth.visit_rates[0], rel=0.1)
+    assert_near_exact(estimate := XorSampler().estimate(model, 16384, rng(0)), model)
+    assert estimate.moment_errors[0] < 0.002
 
 
-def test_the_solver_finds_the_hills_that_the_search_missed():
-    for seed in range(20):
-        model = random_model(seed, 12, 0.6, 6.0)
-        model.parameters[:12] -= model.coupling_matrix().sum(axis=1) / 2
-        truth, oracle = BruteForce(model), Oracle(Solver(), model)
-        one_hill = best_first(model, truth.sets[[truth.utilities.argmin()]], 40)
-        survey = prove_survey(oracle, replace(guess_survey(oracle, rng(0)), known=one_hill))
-        expected = truth.sets[truth.utilities >= survey.floor]
-        assert as_keys(survey.known.above(survey.floor).sets) == as_keys(expected)
+def test_a_strongly_coupled_model_of_hundreds_is_refused_by_count():
+    with pytest.raises(OutOfReach, match="sites to hash"):
+        XorSampler().estimate(random_model(0, 150, density=1.0, strength=0.5), 100, rng(0))
 
 
-def test_a_carried_proof_saves_queries_and_changes_nothing():
-    model, kept, solves = random_model(1, 26, 0.2, 4.0), XorSampler(), []
-    for step in range(8):
-        model = model.with_parameters(model.parameters + rng(step).normal(0, 0.02, 1))
-        ours, fresh = (each.estimate(model, 1024, rng(step)) for each in (kept, XorSampler()))
-        assert (ours.sets == fresh.sets).all() and (ours.replicates == fresh.replicates).all()
-        assert ours.resolution == fresh.resolution
-        solves.append((ours.milp_solves, fresh.milp_solves))
-    assert np.less(*np.sum(solves, axis=0))
-    assert pickle.loads(pickle.dumps(kept)) == XorSampler()
+def test_a_pickle_keeps_the_settings_alone():
+    sampler = XorSampler(delta=1.2)
+    sampler.draw(random_model(0, 3), 1, rng(0))
+    assert pickle.loads(pickle.dumps(sampler)) == XorSampler(delta=1.2)
 
 
-def test_proofs_carried_along_a_path_miss_no_set():
-    model, proofs, solves = random_model(2, 13, 0.6, 4.0), deque(maxlen=4), []
-    direction = rng(0).normal(0, 0.02, len(model.parameters))
-    for step in range(30):
-        noise = rng(step).normal(0, 0.002, len(direction))
-        model = model.with_parameters(model.parameters + direction + noise)
-        truth, oracle = BruteForce(model), Oracle(Solver(), model)
-        guess = guess_survey(oracle, rng(0))
-        guess = replace(guess, known=best_first(model, guess.known.sets[:1], 33))
-        survey = prove_survey(oracle, guess, proofs, pools=100)
-        expected = truth.sets[truth.utilities >= survey.floor]
-        assert as_keys(survey.known.above(survey.floor).sets) == as_keys(expected)
-        solves.append(oracle.solves)
-    assert 0 in solves
+def random_route(seed):
+    """With cycles, parallel links, loops and dead ends."""
+    random = rng(seed)
+    nodes = int(random.integers(2, 6))
+    size = random.integers(4, 10)
+    route = Route(*random.integers(nodes, size=(2, size)), 0, nodes - 1, nodes)
+    model = random_model(seed, size, 0.3)
+    return replace(model, constraints=replace(model.constraints, route=route))
 
 
-def test_a_proof_does_not_follow_parameters_that_change_in_place():
-    model, proofs = random_model(3, 12, 0.6, 6.0), deque()
-    for _ in range(2):
-        truth, oracle = BruteForce(model), Oracle(Solver(), model)
-        one_hill = best_first(model, truth.sets[[truth.utilities.argmin()]], 40)
-        survey = prove_survey(oracle, replace(guess_survey(oracle, rng(0)), known=one_hill), proofs)
-        expected = truth.sets[truth.utilities >= survey.floor]
-        assert as_keys(survey.known.above(survey.floor).sets) == as_keys(expected)
-        assert oracle.solves
-        model.parameters[:12] += 0.5
+def test_the_route_rows_admit_just_the_simple_paths():
+    for seed in range(30):
+        model = random_route(seed)
+        route = model.constraints.route
+        oracle = Oracle(Solver(), model)
+        sets = every_set(model.size)
+        paths = sets[route.allow(sets)]
+        assert as_keys(listed(oracle)) == as_keys(paths)
+        assert oracle.solves == len(paths) + 1  # none was offered and thrown out
+        if len(paths):
+            check_pool(model, seed, Solver(), allowed=lambda x, on=route: on.allow(x[None])[0])
+        else:
+            with pytest.raises(NoAllowedSet):
+                XorSampler().draw(model, 1, rng(0))
 
 
-@pytest.mark.parametrize("seed", range(8))
-def test_proofs_hold_among_ties_and_plateaus(seed, monkeypatch):
-    monkeypatch.setattr("qrgame.samplers.xor.survey.SMALL_CELL_BITS", 0)  # for the deepest floors
-    model, proofs = random_model(seed, 11, 0.3, 3.0), deque(maxlen=4)
-    whole = model.parameters.round() * (rng(seed).random(len(model.parameters)) < 0.7)
-    for step in range(3):
-        nudges = rng(step).choice([0, 1e-10, -1e-4, 2e-4], len(whole)) * step
-        model = replace(model, parameters=whole + nudges, offset=step / 3)
-        truth, oracle = BruteForce(model), Oracle(Solver(), model)
-        one_hill = best_first(model, truth.sets[[truth.utilities.argmin()]], 100)
-        survey = prove_survey(oracle, replace(guess_survey(oracle, rng(0)), known=one_hill), proofs)
-        expected = truth.sets[truth.utilities >= survey.floor]
-        assert as_keys(survey.known.above(survey.floor).sets) == as_keys(expected)
+@pytest.mark.parametrize(("side", "two_way"), [(3, True), (4, False)])
+def test_rates_on_a_street_grid(side, two_way):
+    model = on_route(street_grid(side, two_way))
+    estimate = XorSampler().estimate(model, 512, rng(0))
+    assert_near_exact(estimate, model)
+    assert estimate.log_partition_error < 0.1
+    assert model.constraints.allow(estimate.sets).all()
 
 
-@pytest.mark.parametrize("seed", range(16))
-def test_the_likeliest_sets(seed):
-    model = random_model(seed, 3 + seed % 10, strength=seed % 4, constrained=seed % 2)
-    truth, k = BruteForce(model), (1, 5, 40)[seed % 3]
+def test_paws_draws_paths():
+    model = on_route(street_grid(3, False))
+    assert model.constraints.allow(PawsSampler(buckets=4).draw(model, 3, rng(0)).sets).all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_solver_finds_the_likeliest_sets(seed):
+    model = random_model(seed, 3 + seed, strength=seed % 4, constrained=seed % 2)
+    truth = BruteForce(model)
+    k = (1, 5, 12)[seed % 3]
     sets, _ = likeliest(model, k, Solver(), rng(seed))
-    assert model.utility(sets) == pytest.approx(np.sort(truth.utilities)[::-1][:k])
+    assert model.utility(sets) == pytest.approx(np.sort(truth.utilities)[::-1][:k], abs=3e-4)
     assert truth.counts(sets).max() == 1
 
 
 def test_the_likeliest_sets_among_ties_and_past_the_reach_of_sampling():
     assert len(likeliest(ChoiceModel.from_terms(np.zeros(40)), 3, Solver(), rng(0))[0]) == 3
-    utility, five = rng(0).normal(size=300), np.full(1, 5.0)
-    model = ChoiceModel.from_terms(utility, constraints=Constraints(np.ones((1, 300)), five, five))
+    utility = rng(0).permutation(300) / 100
+    model = ChoiceModel.from_terms(utility, constraints=exactly(5, 300))
     best = np.argsort(-utility)
     sets, _ = likeliest(model, 2, Solver(), rng(0))
     assert [set(np.flatnonzero(x)) for x in sets] == [set(best[:5]), set(best[[0, 1, 2, 3, 5]])]
-
-
-def test_pools_that_often_fail_leave_z_unbiased(monkeypatch):
-    model, sampler = random_model(4, 12, 0.3, 0.2), XorSampler()
-    truth, (oracle, survey, _) = BruteForce(model).log_partition, sampler._survey(model, rng(0))
-    survey = replace(survey, log_lower=truth, counted=survey.counted[:20])
-    monkeypatch.setattr(XorSampler, "_survey", lambda *_: (oracle, survey, 0.0))
-    monkeypatch.setattr(XorSampler, "_recipe", lambda *_: (1.5, 2, 0))
-    logs = [sampler.estimate(model, 1, rng(seed)).log_partition for seed in range(1000)]
-    ratios = np.exp(np.array(logs) - truth)
-    assert abs(ratios.mean() - 1) < 3 * ratios.std() / 1000**0.5

@@ -5,7 +5,7 @@ its bucket leaves free. Parities over sites and extra bits then cut the copies d
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 import numpy as np
 from numpy.random import Generator
@@ -15,11 +15,17 @@ from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
+from qrgame.samplers.xor import likeliest
 from qrgame.samplers.xor.parities import Parities
-from qrgame.samplers.xor.survey import OFF_TIES, guess_survey, prove_survey
+from qrgame.samplers.xor.plan import OFF_TIES
 
 _MOST_DRAWS = 128
 """Each draw takes several hard queries, so an estimate stops at about the paper's count."""
+_MOST_CELLS = 1000
+"""For one draw."""
+_ONE_SECOND_SITES = 25
+_DOUBLING_SITES = 5
+"""A query takes about a second at the one size, and twice as long for each so many sites more."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,7 +47,8 @@ class PawsSampler:
             raise InputError("paws: needs a pivot of 2 or more, and no other setting below 1")
 
     def cost(self, model: ChoiceModel, rng: Generator) -> float:
-        return _MOST_DRAWS * self.pivot * 2 ** min(model.size / 5 - 5, 100)
+        doublings = (model.size - _ONE_SECOND_SITES) / _DOUBLING_SITES
+        return _MOST_DRAWS * self.pivot * 2 ** min(doublings, 100)
 
     def estimate(
         self, model: ChoiceModel, effort: int, rng: Generator, *, normalise: bool = False
@@ -50,8 +57,8 @@ class PawsSampler:
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
         oracle = Oracle(self.solver, model)
-        survey = prove_survey(oracle, guess_survey(oracle, rng))
-        top = (survey.top.utilities[0] if len(survey.top) else survey.top_floor) + OFF_TIES
+        best, oracle.tally.milp_solves = likeliest(model, 1, self.solver, rng)
+        top = model.utility(best)[0] + OFF_TIES
         ratio = -math.log1p(-(0.5**self.bits))
         steps = tuple(top - ratio * np.arange(1, self.buckets + 1))
         bits = model.size + self.bits * (self.buckets - 1)
@@ -65,21 +72,28 @@ class PawsSampler:
 
         parities = next((k for k in range(bits) if small(k)), bits) + self.alpha
         drawn: list[Sets] = []
-        for _ in range(1000 * count):
-            copies, pick = cell(parities), rng.integers(self.pivot)
+        for _ in range(_MOST_CELLS * count):
+            copies = cell(parities)
+            pick = rng.integers(self.pivot)
             if pick < len(copies) < self.pivot:
                 drawn.append(copies[pick, : model.size])
             if len(drawn) == count:
-                return Draws(guarantee="heuristic", sets=np.array(drawn), milp_solves=oracle.solves)
+                return Draws(
+                    guarantee="heuristic",
+                    sets=np.array(drawn),
+                    hashed_sites=model.size,
+                    **asdict(oracle.tally),
+                )
         raise OutOfReach("paws: nearly every cell came out empty or too large")
 
     def _cell(self, oracle: Oracle, steps: tuple[float, ...], hash_: Parities, count: int) -> Sets:
         """The copies that meet `count` parities, sorted; or any `pivot` of them."""
-        model, copies = oracle.model, np.zeros((0, hash_.bits), dtype=bool)
-        if count >= hash_.nest.end:
+        model = oracle.model
+        copies = np.zeros((0, hash_.bits), dtype=bool)
+        if count > len(hash_):
             return copies
         rows, _ = hash_.reduced(count, np.arange(hash_.bits)[::-1])
-        cell = oracle.open(steps[-1], rows, steps[:-1])
+        cell = oracle.open(steps[-1], rows, buckets=steps[:-1])
         while len(copies) < self.pivot and len(found := cell.ask()):
             sets = found[:, : model.size]
             raised = found[:, model.size :].reshape(len(found), -1, self.bits).any(axis=2)

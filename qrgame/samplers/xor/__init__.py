@@ -1,6 +1,6 @@
-"""XOR-sampling by level hashing, on the MILP oracle."""
+"""XOR-sampling by level hashing, on the MILP oracle. docs/level-hashing.md has the method."""
 
+from qrgame.samplers.xor.listing import likeliest
 from qrgame.samplers.xor.sampler import XorSampler
-from qrgame.samplers.xor.survey import likeliest
 
 __all__ = ["XorSampler", "likeliest"]

@@ -3,53 +3,55 @@
 import math
 from collections.abc import Callable
 
-from qrgame.samplers.xor.pool import Overflow, Pool
-from qrgame.samplers.xor.survey import OFF_TIES
-
 BOUND_RISK = 0.05
-_TRIAL_SIZE = 32
+"""The chance that `hashed_bound` is too high."""
+_PROBE_WEIGHT = 4
+"""A pool this heavy, in units of exp(tau), seldom comes of a tau above log Z."""
+_PILOT_WEIGHT = 24
+"""From a pool this heavy, Cantelli's inequality gives a bound of over 40% of Z."""
+_PILOT_CAP = 64 * _PILOT_WEIGHT
 
 
 def gamma_of(mu: float) -> float:
+    """The most that a pool's chance of failure can be."""
     return 1 / (1 + mu / 4)
 
 
-def delta_of(mu: float) -> float:
+def delta_of(mu: float, *, rejecting: bool) -> float:
+    """The most by which a draw's probability can be off. Rejection compounds the two sides."""
     success = 1 - gamma_of(mu)
-    return max((1 + 1 / mu) / success**2, (1 + 2 / mu) / success)
+    below = (1 + 1 / mu) / success**2
+    above = (1 + 2 / mu) / success
+    return below * above if rejecting else max(below, above)
 
 
-def least_mu(delta: float, gamma: float) -> int:
+def least_mu(delta: float, gamma: float, *, rejecting: bool) -> int:
     """The smallest whole pool size that achieves both."""
-    mu = max(math.ceil(4 / gamma - 4 - 1e-9), math.floor(9 / (delta - 1)), 4)
-    while delta_of(mu) > delta:
+    for_gamma = math.ceil(4 / gamma - 4 - 1e-9)
+    mu = max(for_gamma, math.floor(9 / (delta - 1)), 4)  # delta is above 1 + 9 / mu
+    while delta_of(mu, rejecting=rejecting) > delta:
         mu += 1
     return mu
 
 
-def hashed_bound(list_pool: Callable[[float, int], Pool], log_lower: float) -> float:
-    """A lower bound on log Z that is too high with probability at most BOUND_RISK.
+def hashed_bound(weigh: Callable[[float, float], float], low: float, high: float) -> float:
+    """A lower bound on log Z, which is known to lie between `low` and `high`.
 
-    `list_pool(tau, most)` lists a fresh pool. The first few only find the scale of Z, so that the
-    last is independent of the choice of its tau.
+    `weigh(tau, cap)` is a fresh pool's weight in units of exp(tau), or `cap` if that is less. The
+    first pools only find the scale of Z, so that the last is independent of the choice of its tau.
     """
-    guess, jump = log_lower + math.log(2), math.log(4)
-    while True:
-        try:
-            rough = list_pool(guess - math.log(4) - OFF_TIES, _TRIAL_SIZE)
-        except Overflow:
-            guess, jump = guess + jump, jump * 2
-            continue
-        if len(rough.sets) >= 3 or guess <= log_lower + math.log(2):
-            break
-        jump = max(jump / 4, math.log(2))
-        guess -= jump
-    tau = max(rough.log_total, log_lower) - math.log(_TRIAL_SIZE) - OFF_TIES
-    try:
-        total = math.exp(list_pool(tau, 64 * _TRIAL_SIZE).log_total - tau)
-    except Overflow:
-        total = 32 * _TRIAL_SIZE  # each member weighs more than exp(tau) / 2
-    # In units of exp(tau), the total has mean and variance at most Z. Solve Cantelli for Z.
+    tau = low - math.log(_PROBE_WEIGHT)
+    while high - tau > 1:
+        middle = (tau + high) / 2
+        if weigh(middle, _PROBE_WEIGHT) == _PROBE_WEIGHT:
+            tau = middle
+        else:
+            high = middle
+    tau -= math.log(_PILOT_WEIGHT / _PROBE_WEIGHT)
+    while weigh(tau, _PILOT_WEIGHT) < _PILOT_WEIGHT:
+        tau -= math.log(2)
+    weight = weigh(tau, _PILOT_CAP)
+    # The weight has mean and variance at most Z, in its units. Solve Cantelli for the root of Z.
     reach = math.sqrt(1 / BOUND_RISK - 1)
-    root = (math.sqrt(reach**2 + 4 * total) - reach) / 2
+    root = (math.sqrt(reach**2 + 4 * weight) - reach) / 2
     return tau + 2 * math.log(root) if root > 0 else -math.inf

@@ -1,109 +1,156 @@
-"""An estimate from pools: known sets at their exact weights, and the hashed members for the rest.
+"""An estimate from one pool: the top sets at their exact weights, and hashed members for the rest.
 
-The hashed members are pairwise independent. Dealt at random into groups, they give many
-uncorrelated replicates from a few pools.
+The hashed members are pairwise independent. Dealt at random into groups, each with the top sets,
+they give uncorrelated replicates. Where sites were summed out, each replicate fills in its own.
 """
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
+from scipy.special import expit
 
+from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.samplers.base import Estimate
-from qrgame.samplers.mcmc.allowed import moves_cross
-from qrgame.samplers.mcmc.chains import advance, sweep
+from qrgame.samplers.xor.core import Core
 from qrgame.samplers.xor.plan import Plan
 from qrgame.samplers.xor.pool import Pool
-from qrgame.samplers.xor.search import Known, keys
-from qrgame.samplers.xor.survey import Survey
 
-BURN_IN, SWEEPS, KEPT = 16, 32, 4
 _REPLICATES = 16
-_ROUNDING = 1e-12
+_LEAST_ACCEPTED = 8
+"""A replicate proposes enough sets to expect this many."""
+_CELLS_AT_ONCE = 1 << 20
+_KEPT_BYTES = 50_000_000
+_NEGLIGIBLE = 1e-9
+"""Top sets that together hold less than this share would only slow every later step."""
+_PEAKED = 0.9
+"""With this share in the top sets, the weights are all but exact."""
 
 
-def estimate_from(plan: Plan, pools: list[Pool], chains: int, rng: Generator) -> Estimate:
-    """Of the bare pools, or of Gibbs `chains` from their members. Sweeps preserve P."""
-    model, survey = plan.model, plan.survey
-    sets = np.concatenate([pool.sets for pool in pools])
-    logs = np.concatenate([pool.log_weights for pool in pools]) - math.log(len(pools))
-    exact = Known.among(model, survey.counted, sets[plan.levels(model.utility(sets)) == 0])
-    hashed = ~np.isin(keys(sets), keys(exact.sets))
-    sets, logs = np.r_[exact.sets, sets[hashed]], np.r_[exact.utilities, logs[hashed]]
-    log_partition = float(np.logaddexp.reduce(logs))
-    weights = np.exp(logs - log_partition)
-    groups = np.r_[np.full(len(exact), -1), rng.integers(_REPLICATES, size=hashed.sum())]
-    shares = weights * ((groups < 0) + _REPLICATES * (groups == np.arange(_REPLICATES)[:, None]))
-    totals = shares.sum(axis=1)
-    resolution = _resolution(plan, len(pools), len(exact), log_partition)
+class _Sums(NamedTuple):
+    """For each replicate, its weighted statistics and its weight; and a sample of them all."""
+
+    statistics: Floats
+    totals: Floats
+    sets: Sets
+    weights: Floats
+
+
+def estimate_from(
+    model: ChoiceModel,
+    constrained: Sets,
+    core: Core,
+    plan: Plan,
+    pool: Pool,
+    effort: int,
+    rng: Generator,
+) -> Estimate:
+    """`constrained` marks the sites that the constraints touch."""
+    hashing = plan.hashing
+    log_total = pool.log_total(hashing.top)
+    top_share = math.exp(hashing.top.log_weight - log_total)
+    top = hashing.top.head(np.count_nonzero(hashing.top.shares_from > _NEGLIGIBLE))
+    sets = np.r_[top.sets, pool.sets]
+    weights = np.exp(np.r_[top.utilities, pool.log_weights] - log_total)
+    groups = np.r_[np.full(len(top), -1), rng.integers(_REPLICATES, size=len(pool.sets))]
+    groups[len(top) :][hashing.levels(core.model.utility(pool.sets)) == 0] = -1  # in every pool
+    statistics = _RaoBlackwell(model, constrained)
+    # The rule of three: unseen sets weigh less than three members, or than all that is hashed.
+    member = math.exp(min(hashing.tau - log_total, 0))
+    resolution = max(min(member, plan.most_hashed / 2), _NEGLIGIBLE)
+    unseen_error = 3 * resolution / 2
+    if core.rejecting:
+        shares = [
+            weights * ((groups < 0) + _REPLICATES * (groups == k)) for k in range(_REPLICATES)
+        ]
+        sums = _filled(core, sets, shares, statistics, effort, rng)
+    else:
+        sums = _bare(sets, weights, groups, statistics)
+    totals = sums.totals / sums.totals.mean()
+    ratios = sums.statistics / sums.totals.mean()
     estimate = Estimate(
         model=model,
         guarantee="bounded",
-        replicates=np.zeros((0, 0)),
-        log_partition=log_partition,
-        log_partition_error=math.hypot(totals.std(ddof=1) / _REPLICATES**0.5, 1.5 * resolution),
-        sets=sets,
-        weights=weights,
-        resolution=resolution,
-        peaked=not chains and weights[: len(exact)].sum() > 0.9,
+        # These have the mean and the variance of the ratio of the two sums.
+        replicates=ratios - np.outer(totals - 1, ratios.mean(axis=0)),
+        log_partition=log_total + math.log(sums.totals.mean()),
+        log_partition_error=math.hypot(totals.std(ddof=1) / math.sqrt(_REPLICATES), unseen_error),
+        sets=sums.sets,
+        weights=sums.weights / sums.weights.sum(),
+        resolution=1 / effort if core.rejecting else resolution,
+        peaked=not core.rejecting and top_share > _PEAKED,
     )
-    if chains:
-        return _swept(estimate, survey, _resample(sets, shares, chains, rng), totals, rng)
-    common = model.moments(exact.sets, weights[: len(exact)])
-    own = [model.moments(sets[groups == k], shares[k, groups == k]) for k in range(_REPLICATES)]
-    return replace(estimate, replicates=_ratios(common + np.array(own), totals))
-
-
-def _resolution(plan: Plan, pools: int, counted: int, log_partition: float) -> float:
-    """The most that a hashed member can weigh, or a third of all that the uncounted sets can."""
-    survey, size = plan.survey, plan.model.size
-    others = (len(survey.known) if survey.complete else 2**size) - counted
-    best_other = survey.known.utilities[counted - 1] if survey.complete else survey.top_floor
-    rest = math.log(others) - math.log(3) + best_other if others else -math.inf
-    return max(math.exp(min(plan.tau - math.log(pools), rest) - log_partition), _ROUNDING)
-
-
-def _ratios(sums: Floats, totals: Floats) -> Floats:
-    """Replicates with the mean and the variance of sum(sums) / sum(totals). Totals average 1."""
-    return sums - np.outer(totals - 1, sums.mean(axis=0))
-
-
-def _resample(sets: Sets, shares: Floats, count: int, rng: Generator) -> Sets:
-    """Systematic draws for each replicate, about `count` in all."""
-    each, ends = math.ceil(count / len(shares)), shares.cumsum(axis=1)
-    spokes = (rng.random((len(shares), 1)) + np.arange(each)) / each * ends[:, -1:]
-    places: Ints = np.array(list(map(np.searchsorted, ends, spokes)))
-    return sets[places]
-
-
-def _swept(
-    bare: Estimate, survey: Survey, starts: Sets, totals: Floats, rng: Generator
-) -> Estimate:
-    model, top = bare.model, survey.top
-    assert bare.log_partition is not None
-    warmed = advance(model, starts.reshape(-1, model.size), BURN_IN, rng).reshape(starts.shape)
-    sets, moments = sweep(model, warmed, SWEEPS, rng, keep=KEPT)
-    sets = sets.reshape(-1, model.size)
-    weights = totals.repeat(len(sets) // len(totals)) / len(sets)
-    exact, sums = np.exp(top.utilities - bare.log_partition), moments * totals[:, None]
-    # Top sets that are too light to be sure of a chain count by their weights, not their visits.
-    light, codes = exact * len(sets) < 2 * KEPT, keys(sets)
-    seen = (weights * np.isin(codes, keys(top.sets[light]))).reshape(len(totals), -1) * len(totals)
-    sums += model.moments(top.sets[light], exact[light])
-    sums -= [model.moments(*part) for part in zip(np.split(sets, len(totals)), seen, strict=True)]
-    totals = totals + exact[light].sum() - seen.sum(axis=1)
-    rest = ~np.isin(codes, keys(top.sets))
-    weights = np.r_[exact, weights[rest] / weights[rest].sum() * max(1 - exact.sum(), _ROUNDING)]
-    estimate = replace(
-        bare,
-        replicates=_ratios(sums / totals.mean(), totals / totals.mean()),
-        sets=np.r_[top.sets, sets[rest]],
-        weights=weights / weights.sum(),
-    )
-    if not moves_cross(model.constraints):
+    if core.marginal is None:
         return estimate
-    # A far mode needs a member to be seen, but a rare visit needs only a sweep.
-    finer = replace(estimate, resolution=min(bare.resolution, 1 / len(sets)))
-    return replace(estimate, errors=finer.moment_errors)
+    # Proposals resolve the other sites finely, but a rare core shows only if it is a member.
+    in_core = np.isin(np.arange(model.size), core.marginal.core)
+    hashed = np.r_[in_core, in_core[model.graph.pairs].any(axis=1)]
+    return replace(estimate, errors=np.hypot(estimate.moment_errors, hashed * unseen_error))
+
+
+class _RaoBlackwell:
+    """Sums of statistics, with each free site's visit replaced by its chance given the others."""
+
+    def __init__(self, model: ChoiceModel, constrained: Sets) -> None:
+        self.model = model
+        self._couplings = model.coupling_matrix()
+        self._constrained = constrained
+
+    def __call__(self, sets: Sets, weights: Floats) -> Floats:
+        visits = sets.astype(float)
+        chances = expit(visits @ self._couplings + self.model.linear)
+        chances[:, self._constrained] = visits[:, self._constrained]
+        chances *= weights[:, None]
+        both = chances.T @ visits
+        first, second = self.model.graph.pairs.T
+        return np.r_[chances.sum(axis=0), (both[first, second] + both[second, first]) / 2]
+
+
+def _bare(sets: Sets, weights: Floats, groups: Ints, statistics: _RaoBlackwell) -> _Sums:
+    listed = groups < 0
+    own = [groups == k for k in range(_REPLICATES)]
+    sums = _REPLICATES * np.array([statistics(sets[each], weights[each]) for each in own])
+    totals = _REPLICATES * np.array([weights[each].sum() for each in own])
+    sums += statistics(sets[listed], weights[listed])
+    return _Sums(sums, totals + weights[listed].sum(), sets, weights)
+
+
+def _filled(
+    core: Core,
+    cores: Sets,
+    shares: list[Floats],
+    statistics: _RaoBlackwell,
+    effort: int,
+    rng: Generator,
+) -> _Sums:
+    """Each replicate draws cores by its `shares`, fills them in, and keeps what is accepted."""
+    size = statistics.model.size
+    each = math.ceil(max(effort / _REPLICATES, _LEAST_ACCEPTED) / core.acceptance)
+    batches = math.ceil(_REPLICATES * each * size / _CELLS_AT_ONCE)
+    count = math.ceil(each / batches)
+    unit_weights = np.sum(shares, axis=1) / (count * batches)
+    sums = np.zeros((_REPLICATES, len(statistics.model.parameters)))
+    totals = np.zeros(_REPLICATES)
+    kept, weights = [], []
+    for batch in range(batches):
+        picks = np.concatenate([_systematic(share, count, rng) for share in shares])
+        proposed, chances = core.propose(cores[picks], rng)
+        accepted = (rng.random(len(picks)) < chances).reshape(_REPLICATES, count)
+        for k, sets in enumerate(np.split(proposed, _REPLICATES)):
+            sets = sets[accepted[k]]
+            weight = np.full(len(sets), unit_weights[k])
+            sums[k] += statistics(sets, weight)
+            totals[k] += weight.sum()
+            if batch * _CELLS_AT_ONCE * core.acceptance < _KEPT_BYTES:
+                kept.append(sets)
+                weights.append(weight)
+    return _Sums(sums, totals, np.concatenate(kept), np.concatenate(weights))
+
+
+def _systematic(weights: Floats, count: int, rng: Generator) -> Ints:
+    """Systematic resampling: each index comes as near to its expected count as it can."""
+    ends = weights.cumsum()
+    return np.searchsorted(ends, (rng.random() + np.arange(count)) / count * ends[-1])

@@ -1,102 +1,95 @@
-"""Random parity constraints and their linear algebra over GF(2).
+"""Random parity constraints a . x = b (mod 2), and their linear algebra over GF(2).
 
-Inside, a row is a Python integer whose bit i is column i.
+The points that meet the first j parities are an affine subspace, the j-th *cell*. Each cell is half
+of the one before it, or all of it, or empty. Inside, a row is an integer whose bit i is column i.
 """
 
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
 
-from qrgame.runtime.arrays import Ints, Sets, Words
+from qrgame.runtime.arrays import Ints, Sets
 
 _SPARE_ROWS = 128
 """Some point outlasts this many rows more than there are bits with probability 2^-128."""
 
 
-class Nest(NamedTuple):
-    """The points that meet the first j parities: `origin` xor any `steps` of depth j or more.
-
-    A point meets exactly as many parities as the least depth among its steps. Depths fall.
-    """
+class Subspace(NamedTuple):
+    """The points `origin` xor any of the `basis`, whose vectors come deepest first."""
 
     origin: Sets
-    steps: Sets
+    basis: Sets
     depths: Ints
-    end: int
-    """No point meets this many parities."""
+    """A point meets as many parities as the least depth among its basis vectors."""
 
 
 class Parities:
-    """A sequence of rows (a, b) for a . x = b (mod 2), every bit a fair coin."""
+    """Rows (a, b) of fair coins, up to the first that leaves no point."""
 
     def __init__(self, bits: int, rng: Generator) -> None:
+        rows = rng.integers(2, size=(bits + _SPARE_ROWS, bits + 1), dtype=bool)
         self.bits = bits
-        self.rows: Sets = rng.integers(2, size=(bits + _SPARE_ROWS, bits + 1), dtype=bool)
-        self._packed = _pack(self.rows)
+        self._origin = 1 << bits  # the extra bit picks up each row's right-hand side
+        self._basis: list[tuple[int, int]] = []
+        free = [1 << column for column in range(bits)]
+        for depth, row in enumerate(_pack(rows)):
+            vector = next((each for each in free if _odd(each & row)), 0)
+            if _odd(self._origin & row):
+                if not vector:
+                    break
+                self._origin ^= vector
+            if vector:
+                free.remove(vector)
+                free = [each ^ vector if _odd(each & row) else each for each in free]
+                self._basis.append((depth, vector))
+        self._basis += [(depth, vector) for vector in free]
+        self.rows: Sets = rows[:depth]
+        """Some point meets them all, and no point meets the one that came next."""
 
-    def met(self, points: Sets | Words) -> Ints:
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def met(self, points: Sets) -> Ints:
         """How many parities each point meets before it first breaks one."""
-        packed = words(points)
-        met, alive = np.zeros(len(points), dtype=np.int64), np.arange(len(points))
-        for count, row in enumerate(words(self.rows[:, :-1])):
-            odd = np.bitwise_count(np.bitwise_xor.reduce(packed & row, axis=1)) & 1
-            if not len(kept := np.flatnonzero(odd == self.rows[count, -1])):
-                break
-            packed, alive = packed.take(kept, axis=0), alive[kept]
-            met[alive] = count + 1
-        return met
+        sums = points.astype(np.float32) @ self.rows[:, :-1].T.astype(np.float32)
+        holds = (sums.astype(np.int32) & 1) == self.rows[:, -1]
+        return np.logical_and.accumulate(holds, axis=1).sum(axis=1)
 
-    @cached_property
-    def nest(self) -> Nest:
-        origin = 1 << self.bits  # the extra bit picks up each row's right-hand side
-        free, steps, depths = [1 << i for i in range(self.bits)], [], []
-        for depth, row in enumerate(self._packed):
-            breaks_row = (origin & row).bit_count() & 1
-            step = next((each for each in free if (each & row).bit_count() & 1), 0)
-            if not step and breaks_row:
-                break
-            if step:
-                free = [e ^ step if (e & row).bit_count() & 1 else e for e in free if e != step]
-                origin ^= step * breaks_row
-                steps.append(step)
-                depths.append(depth)
-        points = _unpack([origin, *steps[::-1], *free], self.bits + 1)[:, :-1]
-        order = np.r_[len(steps) : self.bits, : len(steps)]
-        depths_in_order = np.array([depth] * len(free) + depths[::-1])
-        return Nest(points[0], points[1:][order], depths_in_order, depth + 1)
+    def cell(self, count: int) -> Subspace:
+        """The points that meet the first `count` parities."""
+        basis = [each for each in reversed(self._basis) if each[0] >= count]
+        points = _unpack([self._origin, *(vector for _, vector in basis)], self.bits + 1)[:, :-1]
+        depths = np.array([depth for depth, _ in basis], dtype=np.int64)
+        return Subspace(origin=points[0], basis=points[1:], depths=depths)
 
-    def reduced(self, count: int, preferred: Ints) -> tuple[Sets, Ints]:
-        """The first `count` rows, solved for the earliest of the `preferred` columns.
+    def reduced(self, count: int, columns: Ints) -> tuple[Sets, Sets]:
+        """The first `count` rows in reduced echelon form; and the later rows without their pivots.
 
-        Returns the rows and their pivot columns. Each pivot is in its own row alone. The rows
-        must be consistent: `count` is below `nest.end`.
+        Pivots are taken in the order of `columns`. No cell changes, and solvers need far fewer
+        nodes, since a pivot is fixed as soon as the free columns are.
         """
-        waiting, pivots = self._packed[:count], []
+        waiting = _pack(self.rows[:count])
+        later = _pack(self.rows[count:])
         done: list[int] = []
-        for column in preferred.tolist():
+        for column in columns.tolist():
             bit = 1 << column
-            pivot = next((row for row in waiting if row & bit), 0)
-            if pivot:
-                waiting = [row ^ pivot if row & bit else row for row in waiting if row != pivot]
-                done = [row ^ pivot if row & bit else row for row in done] + [pivot]
-                pivots.append(column)
-        return _unpack(done, self.bits + 1), np.array(pivots, dtype=np.int64)
+            if pivot := next((row for row in waiting if row & bit), 0):
+                waiting.remove(pivot)
+                for rows in (waiting, later, done):
+                    rows[:] = [row ^ pivot if row & bit else row for row in rows]
+                done.append(pivot)
+        return _unpack(done, self.bits + 1), _unpack(later, self.bits + 1)
 
 
-def words(bits: Sets | Words) -> Words:
-    """Each row, packed into 64-bit words."""
-    if bits.dtype != bool:
-        return bits.view(np.uint64)
-    packed = np.packbits(bits, axis=1)
-    padding = np.zeros((len(bits), -packed.shape[1] % 8), dtype=np.uint8)
-    return np.ascontiguousarray(np.hstack([packed, padding])).view(np.uint64)
+def _odd(bits: int) -> int:
+    return bits.bit_count() & 1
 
 
 def _pack(rows: Sets) -> list[int]:
     packed = np.packbits(rows, axis=1, bitorder="little")
-    data, width = packed.tobytes(), packed.shape[1]
+    data = packed.tobytes()
+    width = packed.shape[1]
     return [int.from_bytes(data[k : k + width], "little") for k in range(0, len(data), width)]
 
 

@@ -1,145 +1,170 @@
-"""How each band of levels is best listed, and how long a pool should take.
+"""The plan of a call's pools: their size mu, which sets go in unhashed, and who lists the rest.
 
-Predictions come from operation counts. They steer the work and never change a pool.
+With tau = log(Z_lo / mu) a hashed member weighs about Z / mu. If the hashed sets hold a share t of
+Z, a pool has about t mu of them, and is worth mu / t independent draws.
 """
 
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NamedTuple
+import math
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.random import Generator
 
-from qrgame.game.choice import ChoiceModel
-from qrgame.runtime.arrays import Floats, Ints
-from qrgame.samplers.xor.full_scan import full_scan_seconds
-from qrgame.samplers.xor.pruned_scan import Budget, budgets
-from qrgame.samplers.xor.survey import LN2, Survey
+from qrgame.runtime.errors import NoAllowedSet, OutOfReach
+from qrgame.samplers.xor.bounds import BOUND_RISK, hashed_bound
+from qrgame.samplers.xor.core import SMALL_CORE, Core, proved_top_sets
+from qrgame.samplers.xor.pool import LN2, Hashing, Overflow, list_pool
+from qrgame.samplers.xor.top import TopSets
 
-PAST_ALL = 10_000
-"""A level that no pool reaches."""
-_WIDTHS = np.array([1, 2, 3, 4, 6, 8, 12, 16, 32, PAST_ALL])
-_LONGEST_SCAN = 120.0
+OFF_TIES = 0.0123456789
+"""Shifts tau, so that round utilities do not sit on the border of two levels."""
+_EASY_BITS = 8
+"""A solver goes through a cell of this many bits in a few milliseconds."""
+_SCANNED_BITS = 28
+"""A scan goes through a cell of this many bits in about a second."""
+_QUICK_SCAN_BITS = 24
+"""Pools are made larger than delta needs only while their cells stay this small."""
+_MOST_TOP_SETS = 1 << 16
+_LONGER = 16
+"""A list of top sets that is too short is made this many times as long."""
+_FLAT = 0.2
+"""With this share of Z unlisted, the top sets are too loose a lower bound on it."""
+_QUERY_SECONDS = 0.01
+"""On such a cell of a small core. The rows, and so the time, grow with the square of its size."""
+_SOLVER_PATIENCE_SECONDS = 0.25
+"""A call that is predicted to take the solver longer is scanned, if it may be."""
+_SCAN_SECONDS = 3e-4
+_POINT_SECONDS = 4e-9
 
 
-class Band(NamedTuple):
-    method: Literal["solver", "full scan", "pruned scan"]
-    end: int
-    """The first level that it leaves for later."""
-    seconds: float
-    budget: Budget | None = None
-    groups: int = 1
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Plan:
-    """Set x has level max(0, floor((tau - u(x)) / ln 2)), and must meet that many parities."""
-
-    survey: Survey
-    tau: float
-    every_cell: bool = False
-    _scans: dict[int, Band | None] = field(default_factory=dict)
+    hashing: Hashing
+    mu: float
+    log_lower: float
+    """At most log Z, but for `risk`. A pool that weighs less than half as much fails."""
+    risk: float = 0.0
+    hashed_share: float = 0.0
+    """A guess at the share of Z that is not in the top sets."""
+    most_hashed: float = 0.0
+    """A bound on it."""
 
     @property
-    def model(self) -> ChoiceModel:
-        return self.survey.model
-
-    def levels(self, utilities: Floats) -> Ints:
-        return np.floor(np.maximum(self.tau - utilities, 0) / LN2).astype(np.int64)
-
-    def thresholds(self, ends: Ints) -> Floats:
-        """Utilities that every set of a level before each of `ends` has, despite rounding."""
-        return self.tau - ends * LN2 - 1e-6 - 1e-12 * np.abs(self.model.parameters).sum()
-
-    @cached_property
-    def first(self) -> int:
-        """The first level that the known sets are not proved to cover."""
-        return PAST_ALL if self.survey.complete else int(self.levels(np.array(self.survey.floor)))
-
-    @cached_property
-    def searched(self) -> int:
-        """The level down to which the search has probably found every set."""
-        return int(self.levels(self.survey.known.utilities[-1]))
-
-    @cached_property
-    def known_levels(self) -> Ints:
-        return self.levels(self.survey.known.utilities)
-
-    def band(self, level: int) -> Band:
-        """The band that starts at `level`."""
-        if scan := self._scan(level):
-            return scan
-        end = level + 1
-        while end <= self.model.size and self._scan(end) is None:
-            end += 1
-        return Band(
-            "solver", end if end <= self.model.size else PAST_ALL, self._solver_seconds(end)
-        )
-
-    @cached_property
-    def query_seconds(self) -> float:
-        """A rough fit to HiGHS."""
-        base = 0.03 * 2 ** min(max((self.model.size - 30) / 6, -2), 100)
-        return base + 0.15 * (2 ** min(self._doublings, 100) - 1)
-
-    def _solver_seconds(self, level: int) -> float:
-        """Past the search's depth the solver has to find members, and each costs a query."""
-        unsearched = max(min(level, 60) - self.searched, 0)
-        return float(self.query_seconds * (2**unsearched + self._unknown_members))
-
-    @cached_property
-    def _unknown_members(self) -> float:
-        known, log_lower = self.survey.known, self.survey.log_lower
-        share = max(known.worse_half, 1 - np.exp(known.log_weight - log_lower))
-        return float(np.exp(np.clip(log_lower - self.tau, -50, 50)) * share)
-
-    @cached_property
-    def _doublings(self) -> float:
-        """Of the solver's tree. They go by how many typical couplings the relaxation gains over
-        the best set at x = 1/2, and are fewer where the sites lean one way there.
-        """
-        model, sizes = self.model, np.abs(self.model.couplings)
-        relaxed = model.offset + (model.linear.sum() + np.maximum(model.couplings, 0).sum()) / 2
-        rows = model.constraints.whole
-        used = rows.weights.sum(axis=1) / 2
-        if not sizes.any() or (used != used.clip(rows.lower, rows.upper)).any():
-            return 0.0
-        gained = (relaxed - self.survey.known.utilities[0]) / max(sizes @ sizes / sizes.sum(), 0.5)
-        fields = 2 * model.linear + model.coupling_matrix().sum(axis=1)
-        leaning = min(np.sqrt(fields @ fields / (2 * sizes @ sizes)), 1)
-        return max(float(gained / (4 + 3 * leaning)), 0.0)
-
     def seconds(self) -> float:
-        level, total = self.first, 0.0
-        while level <= self.model.size:
-            band = self.band(level)
-            level, total = band.end, total + band.seconds
-        return total
+        """For one pool, predicted from operation counts."""
+        bits = min(self.hashing.cell_bits, 200)
+        if self.hashing.top.complete:
+            return 0.0
+        if self.hashing.by_scan:
+            return _SCAN_SECONDS + _POINT_SECONDS * 2**bits
+        queries = 1 + self.mu * self.hashed_share
+        rows = max(self.hashing.model.size / SMALL_CORE, 1) ** 2
+        return queries * _QUERY_SECONDS * rows * 2 ** max(bits - _EASY_BITS, 0)
 
-    def _scan(self, level: int) -> Band | None:
-        if self.every_cell or not self.survey.scannable:
-            return None
-        if level not in self._scans:
-            band = Band("full scan", PAST_ALL, full_scan_seconds(self.model, level))
-            if band.seconds > 2e-3:
-                pruned = self._pruned(level)
-                # A full scan also covers every later level.
-                band = pruned if pruned.seconds < band.seconds / 3 else band
-            worth = min(max(self._solver_seconds(level) / 2, 0.02), _LONGEST_SCAN)
-            self._scans[level] = band if band.seconds <= worth else None
-        return self._scans[level]
+    def scanned_if_quicker(self, pools: int = 1) -> "Plan":
+        if pools * self.seconds <= _SOLVER_PATIENCE_SECONDS:
+            return self
+        return replace(self, hashing=_scanned_if_small(self.hashing))
 
-    def _pruned(self, level: int) -> Band:
-        """The pruned scan that covers the most levels for its time."""
-        ends, options = level + _WIDTHS, []
-        for budget in self._budgets:
-            for groups in {1, min(max(self.model.size // 8, 1), 16)}:
-                seconds = budget.seconds(level, self.thresholds(ends), groups)
-                rates = seconds / np.minimum(_WIDTHS, 12)
-                k = len(ends) - 1 - int(np.argmin(rates[::-1]))
-                band = Band("pruned scan", int(ends[k]), float(seconds[k]), budget, groups)
-                options.append((rates[k], band))
-        return min(options, key=lambda option: option[0])[1]
 
-    @cached_property
-    def _budgets(self) -> list[Budget]:
-        return budgets(self.model, self.survey.known.sets[0])
+def first_plan(core: Core, mu: float) -> Plan:
+    """The plan on the top sets that are known already, with no further work."""
+    return _plan(core, core.top, mu, core.top.log_weight)
+
+
+def make_plan(
+    core: Core, mu: float, *, worth: float, pools: int, may_scan: bool, rng: Generator
+) -> Plan:
+    """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap."""
+    top = _long_enough(core, mu, worth)
+    may_scan = may_scan and _scannable(core)
+    log_lower = top.log_weight
+    if top.unlisted_share > _FLAT:
+        log_lower = max(log_lower, _pilot_bound(core, top, may_scan, rng))
+    plan = _plan(core, top, mu, log_lower)
+    if may_scan and not top.complete:
+        # Each doubling of mu doubles the cell.
+        affordable = mu * 2.0 ** (_QUICK_SCAN_BITS - plan.hashing.cell_bits)
+        mu = max(mu, min(plan.most_hashed * worth, affordable))
+        plan = _plan(core, top, mu, log_lower)
+    if may_scan:
+        plan = plan.scanned_if_quicker(pools)
+    if plan.hashing.cell_bits > _SCANNED_BITS and not core.model.constraints:
+        raise _too_large(plan.hashing)
+    return replace(plan, risk=BOUND_RISK if log_lower > top.log_weight else 0.0)
+
+
+def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
+    """Of the known sets, the lightest are hashed, as long as that leaves the solver little work."""
+    hashing = Hashing(core.model, top, tau=log_lower - math.log(mu) - OFF_TIES)
+    # Where no filling in adds noise, a longer list makes an estimate all but exact.
+    share = 1 / mu if core.rejecting else 1 / mu**2
+    heavy = min(np.count_nonzero(top.shares_from > share), len(top) - 1)
+    levels = hashing.levels(top.utilities)
+    shallow = np.count_nonzero(levels < core.model.size - _EASY_BITS)
+    count = max(heavy, shallow, 1)
+    lightest = float(top.shares_from[max(count, np.count_nonzero(levels == 0)) :][:1].sum())
+    unlisted = max(top.unlisted_share, -math.expm1(top.log_weight - log_lower))
+    return Plan(
+        hashing=replace(hashing, top=top.head(count)),
+        mu=mu,
+        log_lower=log_lower,
+        hashed_share=min(lightest + unlisted, 1),
+        most_hashed=min(lightest + top.most_unlisted, 1),
+    )
+
+
+def _long_enough(core: Core, mu: float, worth: float) -> TopSets:
+    """More top sets leave less weight to hash, and a smaller cell to find it in."""
+    top = core.top
+    count = len(top)
+    while math.isfinite(top.floor) and count < _MOST_TOP_SETS:
+        cell_bits = Hashing(core.model, top, top.log_weight - math.log(mu)).cell_bits
+        if cell_bits <= _EASY_BITS and top.most_unlisted * worth <= 1:
+            break
+        count = min(count * _LONGER, _MOST_TOP_SETS)
+        try:
+            top = proved_top_sets(core.oracle, count)
+        except OutOfReach:
+            break
+    return top
+
+
+def _pilot_bound(core: Core, top: TopSets, may_scan: bool, rng: Generator) -> float:
+    model, oracle = core.model, core.oracle
+    if not len(top) and not len(oracle.open().ask()):
+        raise NoAllowedSet
+
+    def weigh(tau: float, cap: float) -> float:
+        hashing = Hashing(model, top, tau - OFF_TIES)
+        hashing = _scanned_if_small(hashing) if may_scan else hashing
+        if hashing.cell_bits > _SCANNED_BITS and not model.constraints:
+            raise _too_large(hashing)
+        if top.log_weight - tau >= math.log(cap):
+            return cap
+        try:  # each hashed member weighs about half a unit or more
+            pool = list_pool(oracle, hashing, rng, most=3 * cap)
+        except Overflow:
+            return cap
+        log_weight = pool.log_total(top) - tau
+        return cap if log_weight >= math.log(cap) else math.exp(log_weight)
+
+    best = min(top.floor, model.offset + model.parameters.clip(min=0).sum())
+    high = np.logaddexp(top.log_weight, best + model.size * LN2)
+    return hashed_bound(weigh, low=max(top.log_weight, oracle.lowest), high=float(high))
+
+
+def _scannable(core: Core) -> bool:
+    """A scan sees no constraints, so it is no use where nearly all that it finds is forbidden."""
+    return not core.oracle.hidden or core.top.floor < math.inf
+
+
+def _scanned_if_small(hashing: Hashing) -> Hashing:
+    return replace(hashing, by_scan=hashing.cell_bits <= _SCANNED_BITS)
+
+
+def _too_large(hashing: Hashing) -> OutOfReach:
+    return OutOfReach(
+        f"its couplings are too strong to sum out most of the {hashing.model.size} sites, "
+        f"and hashing them all leaves cells of 2^{hashing.cell_bits} sets"
+    )
