@@ -42,7 +42,7 @@ def paths(arguments):
     afresh(model)
     ours, estimate = timed(partial(afresh, model), 1)
     rows = model.constraints
-    order = next(Frontier(model.graph, Rows.of(rows), rows.route, rows.trips).orders())
+    order = Frontier(model.graph, Rows.of(rows), rows.route, rows.trips).order()
     theirs, rates = timed(partial(graphillion_rates, model, order))
     assert np.allclose(rates, estimate.visit_rates)
     report("8 by 8, two-way", ours, theirs)

@@ -1,6 +1,9 @@
 """Demand tables: one evaluation against AequilibraE's, and whole solves on real road networks."""
 
 import itertools
+import os
+import time
+import timeit
 from functools import partial
 
 import numpy as np
@@ -52,20 +55,19 @@ def route_choice(game):
 
 
 def trips(arguments):
-    """Seconds to load all the trips, planning done. The peer's paths are found anew, or kept."""
+    """CPU seconds to load all the trips, planning done. By the clock, the peer also sleeps."""
+    os.environ["AEQ_SHOW_PROGRESS"] = "FALSE"
     anaheim = with_every_trip(network(arguments, "anaheim"), arguments.seed)
     games = {"Sioux Falls": network(arguments, "sioux-falls-patrols"), "Anaheim": anaheim}
     for name, game in games.items():
-        qrgame.evaluate(game)
-        ours, found = timed(partial(qrgame.evaluate, game), 1)
         choice = route_choice(game)
-        anew, _ = timed(choice.execute, 1)
+        ours, theirs = (
+            min(timeit.repeat(work, timer=time.process_time, number=1, repeat=10))
+            for work in (partial(qrgame.evaluate, game), choice.execute)
+        )
         loads = choice.get_load_results().filter(like="tot").to_numpy().ravel()
-        remark = f"the loads' correlation is {np.corrcoef(loads, found.visit_rates)[0, 1]:.3f}"
-        report(f"{name}, paths anew", ours, anew, remark)
-        kept = choice.get_results()
-        again, _ = timed(partial(choice.execute_from_pandas, kept, recompute_psl=True), 1)
-        report(f"{name}, paths kept", ours, again)
+        alike = np.corrcoef(loads, qrgame.evaluate(game).visit_rates)[0, 1]
+        report(name, ours, theirs, f"the loads' correlation is {alike:.3f}")
 
 
 def cities(arguments):

@@ -112,14 +112,9 @@ def plan_diagram(graph: Graph, constraints: Constraints, max_bytes: int) -> Diag
     if constraints.route is not None:
         route = _set_aside(constraints.route, ~constraints.usable_links(constraints.forced[1]))
         frontier = replace(frontier, route=route, trips=constraints.trips)
-    for order in frontier.orders():
-        try:
-            allowance = Allowance(max_bytes, frontier.group_bits(order))
-            allowed = allowed_sets(frontier, constraints, order, allowance)
-            return Diagram(_with_terms(frontier, allowed, max_bytes), constraints.cases.shares)
-        except OutOfReach as refusal:
-            reason = str(refusal)
-    raise OutOfReach(reason)
+    order = frontier.order()
+    allowed = allowed_sets(frontier, constraints, order, max_bytes)
+    return Diagram(_with_terms(frontier, allowed, max_bytes), constraints.cases.shares)
 
 
 def _set_aside(route: Route, idle: Sets) -> Route:

@@ -5,7 +5,6 @@ last, and a site is open until its last neighbour. A layer of the diagram must r
 of all that is open, its *frontier*, so orders are compared by an estimate of those bits.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -14,7 +13,7 @@ import numpy as np
 
 from qrgame.game.choice import Graph
 from qrgame.game.route import Route
-from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.deadline import check_deadline
 from qrgame.samplers.exact.ordering import sweeps
 from qrgame.samplers.exact.rows import Rows
@@ -24,7 +23,7 @@ _SEARCH_PAYS_FROM = 64
 _MOST_SEARCHED = 100_000
 """Edges of the graph to sweep. More would take seconds."""
 _DENSE = 16
-"""With this many pairs a site, every order leaves most sites open."""
+"""With this many pairs a site, every order leaves most sites open, so only the groups count."""
 _LOCAL = 12
 """A group this small is worth keeping together, even if it holds most of the sites."""
 _HALFWAY_STATES = 4
@@ -65,31 +64,20 @@ class Frontier:
         links = np.tile(np.arange(self.graph.size), 2)
         return np.r_[rows.row, nodes], np.r_[rows.site, links]
 
-    def orders(self) -> Iterator[Ints]:
-        """The best for the couplings and groups together, and then for the groups alone.
-
-        The second serves where couplings join sites so far apart that few states merge anyway.
-        """
-        if (order := self._downstream()) is not None:
-            yield order
-            return
-        size = self.graph.size
-        pairs = self.graph.pairs
-        lengths = np.bincount(self.members[0])
-        local = (lengths > 1) & (lengths <= max(size // 2, _LOCAL))
-        if len(pairs) and (len(pairs) < _DENSE * size or not local.any()):
-            yield self._search(local)
-        if not len(pairs) or local.any():
-            yield replace(self, graph=Graph(size, pairs[:0]))._search(local)
-
-    def _search(self, local: Sets) -> Ints:
+    def order(self) -> Ints:
         """The given order, or the best sweep of a graph with a hub for each local group."""
+        if (order := self._downstream()) is not None:
+            return order
         size = self.graph.size
         pairs = self.graph.pairs
-        given = np.arange(size)
+        if len(pairs) >= _DENSE * size:
+            return replace(self, graph=Graph(size, pairs[:0])).order()
         group, site = self.members
+        lengths = np.bincount(group)
+        local = (lengths > 1) & (lengths <= max(size // 2, _LOCAL))
         spokes = np.c_[site, size + group][local[group]]
-        if not 0 < 2 * len(pairs) + len(spokes) < _MOST_SEARCHED or len(pairs) >= _DENSE * size:
+        given = np.arange(size)
+        if not 0 < 2 * len(pairs) + len(spokes) < _MOST_SEARCHED:
             return given
         if self._cost(given) < np.log2(_SEARCH_PAYS_FROM * size):
             return given

@@ -81,7 +81,7 @@ def with_count(rows: Rows, size: int, most: int) -> Rows:
 
 
 def allowed_sets(
-    frontier: Frontier, constraints: Constraints, order: Ints, allowance: Allowance
+    frontier: Frontier, constraints: Constraints, order: Ints, max_bytes: int
 ) -> AllowedSets:
     """The smallest diagram for this order."""
     rows = frontier.rows
@@ -96,6 +96,7 @@ def allowed_sets(
     scratch = 24 * slot_count + 32  # a state, its two children, and their places in a hash table
 
     cases = len(constraints.cases.shares)
+    allowance = Allowance(max_bytes, frontier.group_bits(order))
     allowance.check(0, cases, scratch)
     states = np.zeros((1 + cases, slot_count), np.int64)
     links = np.zeros((0, 2, 3), np.int64)
