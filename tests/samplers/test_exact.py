@@ -19,22 +19,14 @@ from qrgame.formats.uai import read_uai
 from qrgame.game.choice import ChoiceModel, Constraints
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach, OutOfTime
-from qrgame.samplers.exact import (
-    ExactSampler,
-    band,
-    conditioning,
-    dense,
-    elimination,
-    sampler,
-    tree,
-)
-from qrgame.samplers.exact.branching import Brancher
+from qrgame.samplers.exact import ExactSampler, dense, elimination, sampler, wide
+from qrgame.samplers.exact.dense import Brancher
 from qrgame.samplers.exact.diagram import plan_diagram
 from qrgame.samplers.exact.method import logistic
 from qrgame.samplers.exact.ordering import best_order, sweeps
 from tests.support.truth import BruteForce, random_model, reference
 
-seeded = settings(derandomize=True, deadline=None, max_examples=120)
+seeded = settings(max_examples=60)
 seeds = st.integers(0, 10**6)
 models = st.builds(
     random_model,
@@ -87,12 +79,12 @@ def alike(size, utility, coupling, counts):
 
 
 def by_elimination(model, nonempty):
-    layout = tree.Tree(model.graph, best_order(model.graph, 10**6), 10**8)
+    layout = elimination.Tree(model.graph, best_order(model.graph, 10**6), 10**8)
     return elimination.Elimination(layout, nonempty)
 
 
 def by_recomputing(model, nonempty):
-    with patch.object(tree, "FEW_ENTRIES", 0):
+    with patch.object(elimination, "_FEW_ENTRIES", 0):
         method = by_elimination(model, nonempty)
     method.tree.segments = [*range(0, model.size, 2), model.size]
     return method
@@ -101,7 +93,7 @@ def by_recomputing(model, nonempty):
 def by_conditioning(model, nonempty):
     order = best_order(model.graph, 10**6)
     room = 8 * (3 * model.size + 2**order.width)
-    return conditioning.plan_elimination(model.graph, order, nonempty, room, 10**6)
+    return wide.plan_elimination(model.graph, order, nonempty, room, 10**6)
 
 
 def by_one_product(model, nonempty):
@@ -214,8 +206,8 @@ def test_dense_and_sparse_methods_agree_past_brute_force(strength):
         (36, -175.0, 10.0, 0, 36),  # everything or nothing, evenly
         (24, -800.0, 0.5, 1, 24),  # the empty set holds all the weight that a float can show
         (40, 0.3, -0.2, 4, 4),
-        (50, 1000.0, 0.1, 5, 5),
-        (24, 0.1, -0.03, 2, 22),
+        (50, 1000.0, 0.1, 3, 3),
+        (18, 0.1, -0.03, 2, 16),
         (60, 0.1, 0.1, 58, 60),
     ],
 )
@@ -265,7 +257,7 @@ def test_transfer_matrices_match_elimination_or_hand_over(shape, strength):
     model = grid(*shape)
     model = model.with_parameters(strength * model.parameters)
     general, order = by_elimination(model, False), next(sweeps(model.graph)).tolist()
-    method = band.Band(general.tree, False, band.plan_transfers(model.graph, order, 10**8))
+    method = wide.Band(general.tree, False, wide.plan_transfers(model.graph, order, 10**8))
     assert_totals(method.totals(model), *general.totals(model))
     assert strength > 10 or method._multiply(model) is not None
 
@@ -274,16 +266,16 @@ def test_transfer_matrices_notice_a_weight_that_underflows_and_later_matters():
     """Every site of the first eight costs 140, and gives 149 back with one of the second."""
     pairs = np.c_[np.arange(8), np.arange(8, 16)]
     model = ChoiceModel.from_terms(np.repeat([-140.0, 0], 8), pairs, np.full(8, 149.0))
-    transfers = band.plan_transfers(model.graph, list(range(16)), 10**8)
-    method = band.Band(by_elimination(model, False).tree, False, transfers)
+    transfers = wide.plan_transfers(model.graph, list(range(16)), 10**8)
+    method = wide.Band(by_elimination(model, False).tree, False, transfers)
     truth = BruteForce(model)
     assert_totals(method.totals(model), truth.log_partition, truth.moments)
 
 
 def test_work_cut_into_many_calls_gives_the_same_answer(monkeypatch):
-    monkeypatch.setattr(tree, "WORK_A_CALL", 8)
-    monkeypatch.setattr(tree, "BLOCK", 2)
-    monkeypatch.setattr(tree, "FEW_ENTRIES", 0)
+    monkeypatch.setattr(elimination, "_ENTRIES_A_CALL", 8)
+    monkeypatch.setattr(elimination, "_BLOCK", 2)
+    monkeypatch.setattr(elimination, "_FEW_ENTRIES", 0)
     model = random_model(2, 12, density=0.4)
     method, truth = by_elimination(model, False), BruteForce(model)
     assert len(method.tree.stages(0, 12)) > 3

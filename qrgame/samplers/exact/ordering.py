@@ -1,4 +1,7 @@
-"""Orders of a graph's sites that keep elimination's tables, or a diagram's layers, small."""
+"""Orders of a graph's sites that keep elimination's tables, or a diagram's layers, small.
+
+The heuristics are least degree, least fill-in, and sweeps such as reverse Cuthill-McKee.
+"""
 
 import heapq
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +26,11 @@ SWEEP_PAYS_FROM = 2**24
 """Table entries past which another try is worth an import of SciPy's graph routines."""
 MAP_MOST_SITES = 1_000
 DIRECTIONS = 24
+"""A map is laid out by a dense eigendecomposition, and swept in so many directions."""
+HOPELESS_WIDTH = 40
+"""Far too wide to eliminate, and slow to count the fill-in of."""
+FAR_BEHIND = 4
+"""Counting fill-in seldom makes up for a greedy order with so many times the sweep's entries."""
 
 
 class Order(NamedTuple):
@@ -42,7 +50,7 @@ def best_order(graph: Graph, most_entries: int) -> Order:
     degrees = np.bincount(graph.pairs.ravel(), minlength=graph.size)
     least_width = max(int(degrees.min()), len(graph.pairs) // graph.size)
     if 2**least_width > most_entries:
-        return Order([], [], 2**least_width, least_width)
+        return Order(sites=[], separators=[], entries=2**least_width, width=least_width)
 
     def better(known: Order, turns: Turns, pays_from: int) -> Order:
         if known.entries <= pays_from:
@@ -52,19 +60,20 @@ def best_order(graph: Graph, most_entries: int) -> Order:
 
     greedy = follow(graph, _greedy, most_entries)
     order = better(greedy, lambda _: next(sweeps(graph)).tolist(), SWEEP_PAYS_FROM)
-    # Counting fill-in seldom makes up for a greedy order that is far behind the sweep.
-    if graph.size <= FILL_MOST_SITES and greedy.entries < 4 * order.entries:
+    if graph.size <= FILL_MOST_SITES and greedy.entries < FAR_BEHIND * order.entries:
         order = better(order, _least_fill, FILL_PAYS_FROM * graph.size)
     return order
 
 
 def follow(graph: Graph, turns: Turns, most_entries: int) -> Order:
+    """Take the sites out in turn, each time linking all the neighbours that it leaves."""
     links: Links = [set() for _ in range(graph.size)]
     for first, second in zip(*graph.pairs.T.tolist(), strict=True):
         links[first].add(second)
         links[second].add(first)
     check_deadline()
-    sites, entries, width = [], 0, 0
+    sites = []
+    entries = width = 0
     for site in turns(links) if callable(turns) else turns:
         separator = links[site]
         entries += 1 << len(separator)
@@ -101,7 +110,7 @@ def _greedy(links: Links, score: Callable[[set[int]], int] = len) -> Iterator[in
 def _least_fill(links: Links) -> Iterator[int]:
     def missing_links(around: set[int]) -> int:
         most = len(around) * (len(around) - 1)
-        if len(around) > 40:  # far too wide to eliminate, and slow to count
+        if len(around) > HOPELESS_WIDTH:
             return most
         return most - sum([len(around & links[other]) for other in around])
 
@@ -140,7 +149,8 @@ def depth_first(order: Order) -> tuple[Order, list[int]]:
     for step, separator in enumerate(order.separators):
         weight = sum([child[0] for child in families[step]], 1 << len(separator))
         families[min([steps[site] for site in separator], default=-1)].append((weight, step))
-    found, waiting = [], [(step, 0) for _, step in families[-1]]
+    found = []
+    waiting = [(step, 0) for _, step in families[-1]]
     while waiting:
         step, depth = waiting.pop()
         found.append((order.sites[step], order.separators[step], depth))

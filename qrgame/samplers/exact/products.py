@@ -13,13 +13,14 @@ from numpy.random import Generator
 
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
-from qrgame.samplers.exact.method import pick
 
 # Log entries are shifted to end at HIGHEST and raised to LOWEST, so that a product of three neither
 # overflows nor is denormal. That adds at most 2^sites exp(ceiling + LOWEST - HIGHEST) to Z.
 HIGHEST, LOWEST = 225.0, -235.0
 SAFE_RANGE = 390.0
 """With log Z at most this far below the ceiling, the raised entries are lost in rounding."""
+_ENTRIES_AT_ONCE = 2**16
+"""Draws are finished in batches whose weights fit the processor's cache."""
 
 
 def product_seconds(size: int) -> float:
@@ -99,12 +100,14 @@ class Product:
     def draw(self, count: int, rng: Generator) -> Ints:
         """Codes of independent draws: two thirds from their joint table, then the last."""
         joint = self._first_joint
-        first, second = np.divmod(pick(joint.flatten(), count, rng), joint.shape[1])
-        by_second, by_first = self._tables[1], np.ascontiguousarray(self._tables[2].T)
+        cells = rng.choice(joint.size, count, p=joint.ravel() / joint.sum())
+        first, second = np.divmod(cells, joint.shape[1])
+        by_first = np.ascontiguousarray(self._tables[2].T)
+        by_second = self._tables[1]
         # The last third is drawn in two halves, because running totals of long rows are slow.
         low = 2 ** (self.subsets[2].shape[1] // 2)
         last = np.empty(count, np.int64)
-        batch = max(1, 2**16 // by_first.shape[1])
+        batch = max(1, _ENTRIES_AT_ONCE // by_first.shape[1])
         for begin in range(0, count, batch):
             check_deadline()
             some = slice(begin, begin + batch)

@@ -1,4 +1,8 @@
-"""The exact sampler: it picks the cheapest method that fits, and remembers its plans."""
+"""The exact sampler: it picks the cheapest method that fits, and remembers its plans.
+
+With no rows that is variable elimination or matrix products. These also take "at least one visit",
+and rows on two sites as penalties. Any other row, and a route, needs a decision diagram.
+"""
 
 import weakref
 from contextlib import suppress
@@ -11,22 +15,24 @@ from numpy.random import Generator
 from qrgame.game.choice import ChoiceModel, Graph
 from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.exact.conditioning import plan_elimination
 from qrgame.samplers.exact.dense import Dense
 from qrgame.samplers.exact.diagram import plan_diagram
 from qrgame.samplers.exact.elimination import SECONDS_AN_ENTRY
 from qrgame.samplers.exact.method import Method
 from qrgame.samplers.exact.ordering import MOST_ENTRIES, best_order
-from qrgame.samplers.exact.penalties import Penalised, breaches
-from qrgame.samplers.exact.rows import Rows
+from qrgame.samplers.exact.rows import SHORT, Penalised, Rows
+from qrgame.samplers.exact.wide import plan_elimination
 
 PLANNING_SECONDS = 2e-4
 """A game that matrix products finish sooner than this is not worth a plan, or a compiled loop."""
+DIAGRAM_PAYS_FROM = 5e-3
+"""Seconds of a call with penalties, past which a diagram is tried for about as long."""
 BYTES_BUILT_A_SECOND = 2e8
 LARGE_PLAN = 100_000
+"""Bytes. A smaller plan is not worth a look at what the others hold."""
 
 
-class _Plan(NamedTuple):
+class _Kept(NamedTuple):
     method: Method | str
     """Or why there is none."""
     owners: list[object]
@@ -37,7 +43,7 @@ class _Plan(NamedTuple):
         return 0 if isinstance(self.method, str) else self.method.nbytes
 
 
-_plans: dict[tuple[int, ...], _Plan] = {}
+_plans: dict[tuple[int, ...], _Kept] = {}
 """Shared by all samplers, oldest first. Threads that race at worst plan twice."""
 
 
@@ -91,23 +97,28 @@ class ExactSampler:
         if len(model.graph.pairs) or not owners:
             owners.append(model.graph)
         key = self.max_bytes, *map(id, owners)
-        if (plan := _plans.get(key)) is None:
-            forget = _plans.pop
+        plan = _plans.get(key)
+        if plan is None:
+            forget = _plans.pop  # bound now, since a watcher may fire as the interpreter ends
             watchers: list[object] = [weakref.ref(x, lambda _: forget(key, None)) for x in owners]
             try:
-                plan = _Plan(self._method(model), watchers)
+                plan = _Kept(self._method(model), watchers)
             except OutOfReach as refusal:
-                plan = _Plan(str(refusal), watchers)
+                plan = _Kept(str(refusal), watchers)
             if plan.nbytes > LARGE_PLAN:
-                spare = self.max_bytes - plan.nbytes
-                for other, kept in reversed(_plans.copy().items()):
-                    spare -= kept.nbytes
-                    if spare < 0 and other[0] == self.max_bytes:
-                        forget(other, None)
+                self._make_room(plan.nbytes)
             _plans[key] = plan
         if isinstance(plan.method, str):
             raise OutOfReach(plan.method)
         return plan.method
+
+    def _make_room(self, needed: int) -> None:
+        """Drop the oldest of the plans that were made under this allowance."""
+        spare = self.max_bytes - needed
+        for key, kept in reversed(_plans.copy().items()):
+            spare -= kept.nbytes
+            if spare < 0 and key[0] == self.max_bytes:
+                _plans.pop(key, None)
 
     def _method(self, model: ChoiceModel) -> Method:
         graph, constraints = model.graph, model.constraints
@@ -116,7 +127,8 @@ class ExactSampler:
         if not constraints:
             return self._cheapest(graph, nonempty=False)
         rows = Rows.of(constraints)
-        long, coupled = rows.lengths > 2, len(graph.pairs) > 0 or (rows.lengths == 2).any()
+        long = rows.lengths > SHORT
+        coupled = len(graph.pairs) > 0 or (rows.lengths == SHORT).any()
         plain = constraints.route is None and not constraints.mixed
         if coupled and plain and rows.only_ask_for_a_visit(long, constraints):
             if long.all():
@@ -130,11 +142,12 @@ class ExactSampler:
 
     def _with_short_rows(self, model: ChoiceModel, rows: Rows, nonempty: bool) -> Method:
         """Zeros in the tables, unless that is slow and a diagram is soon built."""
-        graph, counts = model.graph, breaches(model.graph, rows)
-        places = np.r_[: graph.size, counts.graph.positions(graph.pairs)]
-        method = Penalised(self._cheapest(counts.graph, nonempty), counts, places)
-        seconds = method.seconds(model.with_parameters(np.zeros(len(places))))
-        if seconds > 5e-3:
+        graph = model.graph
+        violations = rows.violations(graph)
+        places = np.r_[: graph.size, violations.graph.positions(graph.pairs)]
+        method = Penalised(self._cheapest(violations.graph, nonempty), violations, places)
+        seconds = method.seconds(model)
+        if seconds > DIAGRAM_PAYS_FROM:
             with suppress(OutOfReach):
                 allowance = min(self.max_bytes, int(seconds * BYTES_BUILT_A_SECOND))
                 other = plan_diagram(graph, model.constraints, allowance)
@@ -145,10 +158,11 @@ class ExactSampler:
         dense: Method | str
         try:
             dense = Dense(graph.size, nonempty, self.max_bytes)
-            spare = dense.most_seconds(graph.size) - PLANNING_SECONDS
+            spare = dense.most_seconds - PLANNING_SECONDS
             most_entries = min(MOST_ENTRIES, int(spare / SECONDS_AN_ENTRY))
         except OutOfReach as refusal:
-            dense, most_entries = str(refusal), MOST_ENTRIES
+            dense = str(refusal)
+            most_entries = MOST_ENTRIES
         order = best_order(graph, most_entries)
         method = plan_elimination(graph, order, nonempty, self.max_bytes, most_entries) or dense
         if isinstance(method, str):
