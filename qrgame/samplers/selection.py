@@ -18,8 +18,7 @@ from qrgame.samplers.baselines.paws import PawsSampler
 from qrgame.samplers.baselines.propagation import BpSampler, CbpSampler
 from qrgame.samplers.envelope.sampler import EnvelopeSampler
 from qrgame.samplers.exact import ExactSampler
-from qrgame.samplers.mcmc.allowed import moves_cross
-from qrgame.samplers.mcmc.gibbs import GibbsSampler
+from qrgame.samplers.mcmc.gibbs import GibbsSampler, moves_cross
 from qrgame.samplers.mcmc.perfect import PerfectSampler
 from qrgame.samplers.mcmc.tempered import TemperedSampler
 from qrgame.samplers.reduction import Answer, reduced, restored

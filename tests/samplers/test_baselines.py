@@ -62,7 +62,7 @@ def test_gibbs_needs_a_sweep():
         GibbsSampler(0)
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(max_examples=30)
 @given(st.integers(0, 10_000), st.integers(2, 10), st.sampled_from([0.5, 3, 1000]))
 def test_beliefs_are_exact_on_a_tree(seed, size, strength):
     model = replace(tree(seed, size, strength), offset=2.0)

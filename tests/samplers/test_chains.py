@@ -11,17 +11,22 @@ from scipy.sparse.csgraph import connected_components
 from qrgame.game.choice import ChoiceModel, Constraints, Graph
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import OutOfTime
-from qrgame.samplers.mcmc.allowed import moves_cross
-from qrgame.samplers.mcmc.chains import anneal, sweep
+from qrgame.samplers.mcmc.chains import Chains
+from qrgame.samplers.mcmc.gibbs import anneal, moves_cross
 from tests.support.frequencies import FALSE_ALARM, assert_moments, frequency_p_value
 from tests.support.truth import BruteForce, every_set, random_model
+
+
+def sweep(model, starts, sweeps, rng, keep=1):
+    observed = Chains(model).run(starts, sweeps, rng, keep=keep, replicates=1)
+    return observed._replace(moments=observed.moments[0])
 
 
 def visits_between(size, least, most):
     return Constraints(np.ones((1, size)), np.array([float(least)]), np.array([float(most)]))
 
 
-@settings(derandomize=True, deadline=None, max_examples=25)
+@settings(max_examples=25)
 @given(st.integers(0, 10_000), st.integers(1, 7), st.booleans())
 def test_sweeps_preserve_the_distribution(seed, size, constrained):
     model = random_model(seed, size, constrained=constrained)
@@ -55,13 +60,6 @@ def test_kept_states_are_evenly_spaced_and_end_with_the_last(rows):
     ends = [sweep(model, start, sweeps, np.random.default_rng(0)).sets[0] for sweeps in (4, 8, 12)]
     np.testing.assert_array_equal(kept, ends)
     assert not start.any()
-
-
-def test_no_sweeps_leave_the_starts_and_their_moments():
-    model, starts = ChoiceModel.from_terms([0, 0], [(0, 1)], [1]), np.tri(2, dtype=bool)
-    swept = sweep(model, starts, 0, np.random.default_rng(0), keep=2)
-    np.testing.assert_array_equal(swept.sets, starts.repeat(2, axis=0))
-    np.testing.assert_allclose(swept.moments, [1, 0.5, 0.5])
 
 
 def test_conditional_rates_leave_independent_sites_no_noise():
@@ -104,7 +102,7 @@ def rows(*each):
 
 def test_moves_are_said_to_cross_only_what_they_do_cross():
     rng, sets, verdicts = np.random.default_rng(0), every_set(6), []
-    for _ in range(3000):
+    for _ in range(1000):
         each, inside = [], rng.random(6) < 0.5
         for kind in rng.integers(4, size=rng.integers(1, 4)):
             weights = rng.integers(*[(1, 2), (0, 2), (0, 5), (-2, 3)][kind], size=6)

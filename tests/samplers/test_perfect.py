@@ -10,9 +10,8 @@ from scipy import special, stats
 
 from qrgame.game.choice import ChoiceModel, Constraints
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
-from qrgame.samplers.mcmc import replicates
+from qrgame.samplers.mcmc.chains import Chains, new_keys
 from qrgame.samplers.mcmc.perfect import PerfectSampler
-from qrgame.samplers.mcmc.scanner import Scanner, new_keys
 from tests.samplers.test_chains import visits_between
 from tests.support.frequencies import FALSE_ALARM, assert_moments, frequency_p_value
 from tests.support.truth import BruteForce, every_set, random_model
@@ -70,11 +69,11 @@ def test_any_mixed_sign_model_is_drawn_and_estimated(seed, size, density, mean):
 
 @pytest.mark.parametrize("name", ["dense", "sparse", "two modes"])
 def test_a_run_that_has_met_gives_the_same_set_from_further_back(name):
-    scanner, keys = Scanner(MODELS[name]), new_keys(2000, np.random.default_rng(0))
-    distant, (times, _) = scanner.from_past(keys, 1000)
+    chains, keys = Chains(MODELS[name]), new_keys(2000, np.random.default_rng(0))
+    distant, (times, _) = chains.from_past(keys, 1000)
     assert (times <= 1000).all()
     for sweeps in (1, 3, 10):
-        recent, (times, _) = scanner.from_past(keys, sweeps)
+        recent, (times, _) = chains.from_past(keys, sweeps)
         met = times <= sweeps
         np.testing.assert_array_equal(recent[met], distant[met])
     assert met.any()
@@ -144,7 +143,7 @@ def test_weak_couplings_leave_pair_rates_little_noise():
 
 
 def test_a_large_sparse_model_keeps_a_bounded_sample(monkeypatch):
-    monkeypatch.setattr(replicates, "_KEPT_BYTES", 1_000_000)
+    monkeypatch.setattr("qrgame.samplers.mcmc.chains._KEPT_BYTES", 1_000_000)
     model, log_partition = ring(1200, -3.0, 1.0)
     estimate = PERFECT.estimate(model, 4000, np.random.default_rng(0), normalise=True)
     assert estimate.sets.nbytes <= 1_000_000 and estimate.resolution < 3 / 4000

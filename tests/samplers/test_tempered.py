@@ -12,7 +12,7 @@ from qrgame.formats.uai import read_uai
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import InputError, NoAllowedSet, OutOfReach, OutOfTime
-from qrgame.samplers.mcmc.allowed import moves_cross
+from qrgame.samplers.mcmc.gibbs import moves_cross
 from qrgame.samplers.mcmc.tempered import TemperedSampler
 from tests.samplers.test_chains import rows, visits_between
 from tests.support.truth import BruteForce, random_model, reference
@@ -28,7 +28,7 @@ def clique(size, odds, coupling):
     return model, special.logsumexp(logs), special.softmax(logs) @ visits / size
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(max_examples=30)
 @given(st.integers(0, 10_000), st.integers(1, 10), st.sampled_from([0.5, 4]), st.booleans())
 def test_small_models_lie_within_their_errors(seed, size, strength, constrained):
     model = replace(random_model(seed, size, 1, strength, constrained=constrained), offset=7.0)

@@ -26,7 +26,7 @@ from qrgame.samplers.envelope.pool import Pool, gather, predicted_seconds
 from qrgame.samplers.envelope.relaxation import relax
 from qrgame.samplers.envelope.tree import beam
 from qrgame.samplers.mcmc.allowed import refuse_unseen
-from qrgame.samplers.mcmc.replicates import REPLICATES
+from qrgame.samplers.mcmc.chains import REPLICATES
 
 _LEAST_DRAWS = 512
 """A smaller pool would have too few scouts to steer by."""

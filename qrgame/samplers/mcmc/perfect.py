@@ -16,8 +16,15 @@ from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.mcmc.allowed import allowed_share, by_rejection, refuse_unseen
-from qrgame.samplers.mcmc.replicates import REPLICATES, STUDENT, per_chain, pooled, utilities
-from qrgame.samplers.mcmc.scanner import Scanner, new_keys
+from qrgame.samplers.mcmc.chains import (
+    REPLICATES,
+    STUDENT,
+    Chains,
+    new_keys,
+    per_chain,
+    pooled,
+    utilities,
+)
 from qrgame.samplers.mcmc.walks import walking
 
 _PILOT_RUNS, _FIRST_RUNS = 16, 4
@@ -55,7 +62,7 @@ class PerfectSampler:
                 return walks.cost()
         past = _Past(_centred(model), rng, strict=True)
         starting = 4 * REPLICATES * past.sweeps  # two bounds, and about one more look back
-        return (10_000 * (past.gap + 1) + starting) * past.scanner.sweep_seconds / past.share
+        return (10_000 * (past.gap + 1) + starting) * past.chains.sweep_seconds / past.share
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
         if model.constraints.route and not model.constraints.custom:
@@ -77,7 +84,7 @@ class PerfectSampler:
         sets, replicates = past.observe(length, keep)
         estimate = pooled(model, sets, replicates, draws=REPLICATES * length / past.clump)
         estimate = replace(estimate, guarantee="bounded", delta=1.0)
-        estimate = replace(estimate, errors=_errors(estimate, past.scanner))
+        estimate = replace(estimate, errors=_errors(estimate, past.chains))
         if not normalise:
             return estimate
         effort = max(effort, int(_LEAST_ALLOWED_DRAWS / past.share))
@@ -124,10 +131,10 @@ class _Past:
         refuse_unseen(model, "perfect")
         if model.constraints.mixed:
             raise OutOfReach("perfect takes one size at a time")
-        self.scanner = Scanner(model)
+        self.chains = Chains(model)
         self.rng = rng
         lenience = 1 if strict else _LENIENCE
-        affordable = int(_PILOT_SECONDS / self.scanner.sweep_seconds)
+        affordable = int(_PILOT_SECONDS / self.chains.sweep_seconds)
         limit = int(np.clip(affordable // _PILOT_RUNS, *_PILOT_SWEEPS)) * lenience
         times, lags = self._meeting_times(limit)
         quick, slow = int(times[2]), int(times[-3])
@@ -149,9 +156,9 @@ class _Past:
     def _meeting_times(self, limit: int) -> tuple[Floats, Floats]:
         """The pilot runs' times in order, and their lags; or OutOfReach if most pass the limit."""
         first, rest = np.split(new_keys(_PILOT_RUNS, self.rng), [_FIRST_RUNS])
-        _, (times, lags) = self.scanner.from_past(first, limit, stop_early=True)
+        _, (times, lags) = self.chains.from_past(first, limit, stop_early=True)
         if times.min() <= limit:
-            _, (more, lags) = self.scanner.from_past(rest, limit, stop_early=True)
+            _, (more, lags) = self.chains.from_past(rest, limit, stop_early=True)
             times = np.sort(np.concatenate([times, more]))
         if times[len(times) // 2] > limit:
             raise OutOfReach(
@@ -160,13 +167,14 @@ class _Past:
         return times, lags
 
     def draw(self, count: int) -> Sets:
-        return by_rejection(self.scanner.model, self._propose, count, self.share)
+        return by_rejection(self.chains.model, self._propose, count, self.share)
 
     def observe(self, length: int, keep: int, *, moments: bool = True) -> tuple[Sets, Floats]:
         """Sets and moments from a chain for each replicate, begun at an exact draw."""
         starts = self.draw(REPLICATES)
-        return self.scanner.observe(
-            starts, length, keep, self.rng, replicates=REPLICATES * moments, gap=self.gap
+        replicates = REPLICATES if moments else 0
+        return self.chains.run(
+            starts, length, self.rng, keep=keep, replicates=replicates, gap=self.gap, penalty=None
         )
 
     def _propose(self, count: int) -> Sets:
@@ -174,23 +182,23 @@ class _Past:
         would bias the rest. It ends, as each stretch of sweeps has the pilot's chance to meet.
         """
         keys = new_keys(count, self.rng)
-        sets = np.empty((count, self.scanner.model.size), bool)
+        sets = np.empty((count, self.chains.model.size), bool)
         waiting = np.arange(count)
         sweeps = self.sweeps
         while len(waiting):
-            sets[waiting], (times, _) = self.scanner.from_past(keys[waiting], sweeps)
+            sets[waiting], (times, _) = self.chains.from_past(keys[waiting], sweeps)
             waiting = waiting[times > sweeps]
             sweeps *= 2
         return sets
 
 
-def _errors(estimate: Estimate, scanner: Scanner) -> Floats | None:
+def _errors(estimate: Estimate, chains: Chains) -> Floats | None:
     """Sets too rare to have been seen move a rate no further than the site's chance can range."""
     model = estimate.model
     if model.constraints:
         return None
     rounding = 1e-5  # of the chances that the scans add up
-    ranges = expit(scanner.terms.most) - expit(scanner.terms.least) + rounding
+    ranges = expit(chains.terms.most) - expit(chains.terms.least) + rounding
     ranges = np.concatenate([ranges, np.maximum(*ranges[model.graph.pairs.T])])
     spread = replace(estimate, resolution=0.0).moment_errors
     unseen = 3 * estimate.resolution  # the rule of three, which two errors must cover
@@ -202,8 +210,8 @@ def _log_partition(past: _Past, moments: Floats, effort: int) -> tuple[float, fl
 
     The path leads from independent sites with the same rates to the model without its constraints.
     """
-    model = past.scanner.model
-    terms = past.scanner.terms
+    model = past.chains.model
+    terms = past.chains.terms
     free = ChoiceModel(model.graph, model.parameters, Constraints.none(model.size))
     if model.constraints:
         _, rough = _Past(free, past.rng).observe(length=32, keep=0)

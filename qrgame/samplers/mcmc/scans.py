@@ -1,8 +1,9 @@
-"""Gibbs scans: of one set, of a bound on every set at once, or of one set under linear rows.
+"""The compiled Gibbs sweeps: of one set, of a bound on every set at once, or under linear rows.
 
-Each site's field (what visiting it adds to the utility) is kept up to date, so an update that
-changes nothing costs two comparisons. Random numbers are a hash of a key, the sweep and the site,
-so a run can be replayed from further back without having stored them.
+A site is visited with probability 1 / (1 + exp(-field)), where its field is what a visit adds to
+the utility. Fields are kept up to date, so an update that changes nothing costs two comparisons.
+Random numbers are a hash of a key, the sweep and the site, so a run can be replayed from further
+back without having stored them.
 """
 
 import math
@@ -18,12 +19,9 @@ from qrgame.samplers.exact.method import logistic
 
 Codes = NDArray[np.uint8]
 """For each site: 0 if no chain visits it, 2 if every chain does, and 1 while they may differ."""
-Scratch = tuple[Floats, Floats, Words, Codes]
-"""Room for two vectors of fields, and for a sweep's random bits as words and as bytes."""
-Rows = tuple[Floats, Floats, Floats]
-"""Weights, and lower and upper bounds."""
 
 BLOCK = 8
+"""Doubles in a cache line."""
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _EDGES = np.r_[-np.inf, np.log(np.arange(1, 256) / np.arange(255, 0, -1)), np.inf]
 """The first byte b of a uniform number puts its log-odds between _EDGES[b] and _EDGES[b + 1]."""
@@ -47,6 +45,46 @@ class Terms(NamedTuple):
     """The extremes of each site's field."""
     places: NDArray[np.uint32]
     """Two rows: where each pair stands in the spans of its first site and of its second."""
+
+
+class Scratch(NamedTuple):
+    low: Floats
+    high: Floats
+    """Bounds on the fields. A single chain needs only `low`."""
+    words: Words
+    leading: Codes
+    """A sweep's random bits, as words and as a first byte for each site."""
+
+
+class ScaledRows(NamedTuple):
+    weights: Floats
+    lower: Floats
+    upper: Floats
+
+
+class Batch(NamedTuple):
+    """Some chains, of `length` looks each, that are to run from look `first` up to `stop`."""
+
+    codes: Codes
+    keys: Words
+    kept: Sets
+    """Room for evenly spaced sets of each chain."""
+    replicates: Ints
+    """The row of the totals that each chain adds to."""
+    first: int
+    stop: int
+    length: int
+    gap: int
+    """Sweeps between two looks."""
+
+
+class Totals(NamedTuple):
+    moments: Floats
+    """Rao-Blackwellised sums for each replicate. They have no columns if none are wanted."""
+    visits: Floats
+    """Plain counts."""
+    edges: Floats
+    """One replicate's sums for pairs, laid out as the couplings are."""
 
 
 @kernel
@@ -84,10 +122,14 @@ def _scan(
     unknown, pass one array as both.
     """
     linear, starts, others, couplings = terms[:4]
-    size, bounding, dense = len(codes), unknown > 0, len(others) == 0 and len(couplings) > 1
+    size = len(codes)
+    bounding = unknown > 0
+    dense = len(others) == 0 and len(couplings) > 1
 
     def change(site: int, old: int, new: int) -> None:
-        surely, maybe = float((new >> 1) - (old >> 1)), float((new > 0) - (old > 0))
+        """Update the neighbours' fields, as the site becomes more surely, or maybe, visited."""
+        surely = float((new >> 1) - (old >> 1))
+        maybe = float((new > 0) - (old > 0))
         first, last = starts[site], starts[site + 1]
         if dense and bounding:
             for other in range(last - first):
@@ -126,7 +168,8 @@ def _scan(
     for place in range(len(words)):
         words[place] = _random_word(key, 2 * size * time + place)
     for site in range(size):
-        byte, old = leading[site], _integer(codes[site])
+        byte = leading[site]
+        old = _integer(codes[site])
         new = (low[site] > _EDGES[byte + 1]) + (high[site] > _EDGES[byte])
         if (new ^ old) | (new & 1):
             if new == 1 and (low[site] > _EDGES[byte] or high[site] <= _EDGES[byte + 1]):
@@ -142,17 +185,31 @@ def _scan(
 
 @kernel
 def _scan_with_rows(
-    terms: Terms, codes: Codes, field: Floats, rows: Rows, key: np.uint64, time: int, heat: Floats
+    terms: Terms,
+    codes: Codes,
+    field: Floats,
+    rows: ScaledRows,
+    key: np.uint64,
+    time: int,
+    coldness: float,
+    penalty: float,
 ) -> None:
-    """A sweep and then as many swaps, which cross the gaps that a row such as "exactly four visits"
-    leaves between sets. `heat` is the utility's weight, and the penalty for overstepping a row.
+    """One sweep for the log-weight coldness * u - penalty * violation, and then as many swaps.
+
+    Swaps cross the gaps that a row such as "exactly four visits" leaves between sets.
     """
-    (linear, starts, others, couplings), (weights, lower, upper) = terms[:4], rows
-    size, visits, dense = len(codes), 0, len(others) == 0 and len(couplings) > 1
-    used, order = np.zeros(len(lower)), np.empty(size, np.int64)  # visited sites first
+    linear, starts, others, couplings = terms[:4]
+    weights, lower, upper = rows
+    size = len(codes)
+    dense = len(others) == 0 and len(couplings) > 1
+    used = np.zeros(len(lower))
+    order = np.empty(size, np.int64)  # visited sites first
+    visits = 0
 
     def put(site: int, sign: int, in_fields: bool) -> None:
-        first, span = starts[site], (starts[site + 1] - starts[site]) * np.uint64(in_fields)
+        """Add the site to the set, or with a sign of -1 drop it."""
+        first = starts[site]
+        span = (starts[site + 1] - first) * np.uint64(in_fields)
         for place in range(span):
             field[place if dense else others[first + place]] += sign * couplings[first + place]
         codes[site] = 1 + sign
@@ -160,6 +217,7 @@ def _scan_with_rows(
             used[row] += sign * weights[row, site]
 
     def worsening(site: int, sign: int, dropped: int) -> float:
+        """What the move adds to the violation. `dropped` is a second site, or -1."""
         worse = 0.0
         for row in range(len(used)):
             now = used[row]
@@ -183,19 +241,20 @@ def _scan_with_rows(
             put(site, 1, time == 0)
     for site in range(size):
         sign = 1 - _integer(codes[site])
-        if accept(heat[0] * sign * field[site] - heat[1] * worsening(site, sign, -1), site):
+        if accept(coldness * sign * field[site] - penalty * worsening(site, sign, -1), site):
             put(site, sign, True)
         order[visits if codes[site] else size - 1 - site + visits] = site
         visits += codes[site] >> 1
     for swap in range(size if len(used) and 0 < visits < size else 0):
         word = _random_word(key, 3 * size * time + size + swap)
+        # Its two halves pick a visited site and an unvisited one.
         here = _integer(word >> np.uint64(32)) * visits >> 32
         there = visits + (_integer(word & np.uint64(2**32 - 1)) * (size - visits) >> 32)
         old, new = order[here], order[there]
         shared = couplings[starts[old] + np.uint64(new)] if dense else 0.0
         for edge in range(starts[old], starts[old] if dense else starts[old + 1]):
             shared += couplings[edge] if others[edge] == new else 0.0
-        odds = heat[0] * (field[new] - field[old] - shared) - heat[1] * worsening(new, 1, old)
+        odds = coldness * (field[new] - field[old] - shared) - penalty * worsening(new, 1, old)
         if accept(odds, 2 * size + swap):
             put(old, -1, True)
             put(new, 1, True)
@@ -211,9 +270,13 @@ def bound_chains(
     For each it gives the sweeps that it took to know every site, or sweeps + 1; and its lag, the
     sweeps after the first that the average site stayed unknown.
     """
-    size, (low, high, words, leading), out = codes.shape[1], scratch, np.empty((len(keys), 2))
+    size = codes.shape[1]
+    low, high, words, leading = scratch
+    out = np.empty((len(keys), 2))
     for run in range(len(keys)):
-        row, key, time, lag = codes[run], keys[run], 1, 0.0
+        row, key = codes[run], keys[run]
+        time = 1
+        lag = 0.0
         unknown = _integer(0)
         # The fields' extremes settle most sites in the first sweep with no bookkeeping.
         for place in range(len(words)):
@@ -225,14 +288,16 @@ def bound_chains(
             unknown += row[site] & 1
         for step in range(1, sweeps):
             if unknown:
-                time, lag = step + 1, lag + unknown / size
+                time = step + 1
+                lag += unknown / size
             elif stop_early:
                 break
             upper = high if unknown else low
             unknown = _scan(
                 terms, row, low, upper, words, leading, key, step - sweeps, unknown, step == 1
             )
-        out[run, 0], out[run, 1] = sweeps + 1 if unknown else time, lag
+        out[run, 0] = sweeps + 1 if unknown else time
+        out[run, 1] = lag
     return out
 
 
@@ -240,74 +305,100 @@ def bound_chains(
 def observe_chains(
     terms: Terms,
     scratch: Scratch,
-    rows: Rows,
-    heats: Floats | None,
-    chains: tuple[Codes, Words, Sets, Ints],
-    schedule: tuple[int, int, int, int],
-    totals: tuple[Floats, Floats, Floats],
+    rows: ScaledRows,
+    schedule: Floats | None,
+    batch: Batch,
+    totals: Totals,
 ) -> None:
-    """Record each chain's states number `done` to `stop`; see Scanner.observe.
+    """Run each chain and record what it shows. `schedule` has each look's coldness and penalty.
 
-    A chain adds its moments to the row of `sums` that `replicates` names, by way of `edge_sums`,
-    and its plain visits to that of `counts`.
+    Without one, a chain ignores the rows, and a look counts only if it finds them met.
     """
-    (weights, lower, upper), (codes, keys, sets, replicates) = rows, chains
-    (done, stop, length, gap), (sums, counts, edge_sums) = schedule, totals
-    size, starts, others, keep = codes.shape[1], terms.starts, terms.others, sets.shape[1]
+    weights, lower, upper = rows
+    codes, keys, kept, replicates, first_look, stop, length, gap = batch
+    starts, others = terms.starts, terms.others
     field, chances, words, leading = scratch
-    visited, used, known = np.empty(size, np.uint64), np.empty(len(lower)), _integer(0)
-    for chain in range(len(keys)):
-        row, key, time, seen = codes[chain], keys[chain], _integer(0), done
-        own, own_counts = sums[replicates[chain]], counts[replicates[chain]]
-        while seen < stop:
-            for _ in range(gap):
-                if heats is None:
-                    _scan(terms, row, field, field, words, leading, key, time, known, time == 0)
-                else:
-                    _scan_with_rows(terms, row, field, rows, key, time, heats[seen])
-                time += 1
-            visits, allowed = np.uint64(0), True
-            for site in range(size if len(own) or len(used) else 0):
-                visited[visits] = site
-                visits += np.uint64(row[site] >> 1)
-            for limit in range(len(used)):
-                total = 0.0
-                for place in range(visits):
-                    total += weights[limit, visited[place]]
-                used[limit] = total
-                allowed &= lower[limit] <= total <= upper[limit]
-            if heats is None and not allowed:
-                continue
-            for slot in range(seen * keep // length, (seen + 1) * keep // length):
-                for site in range(size):
-                    sets[chain, np.uint64(slot), site] = row[site] > 0
-            seen += 1
-            if len(own) == 0:
-                continue
+    edge_sums = totals.edges
+    size, keep = codes.shape[1], kept.shape[1]
+    measuring = totals.moments.shape[1] > 0
+    visited = np.empty(size, np.uint64)
+    used = np.empty(len(lower))
+    none_unknown = _integer(0)
 
-            for site in range(len(field)):
-                chances[site] = logistic(field[site])[0]
-            for limit in range(len(used)):
-                total, least, most = used[limit], lower[limit], upper[limit]
-                for site in range(size):
-                    flipped = total + weights[limit, site] * (1.0 - row[site])
-                    free = (flipped >= least) & (flipped <= most)
-                    chances[site] = chances[site] if free else 0.5 * row[site]
-            for site in range(size):
-                own[site] += chances[site]
-            # E[x_i x_j] = E[x_i P(x_j | the rest)]
+    def list_visits(state: Codes) -> np.uint64:
+        visits = np.uint64(0)
+        for site in range(size if measuring or len(used) else 0):
+            visited[visits] = site
+            visits += np.uint64(state[site] >> 1)
+        return visits
+
+    def rows_met(visits: np.uint64) -> bool:
+        met = True
+        for row in range(len(used)):
+            total = 0.0
             for place in range(visits):
-                own_counts[visited[place]] += 1
-                first, last = starts[visited[place]], starts[visited[place] + np.uint64(1)]
-                if len(others):
-                    for edge in range(first, last):
-                        edge_sums[edge] += chances[others[edge]]
+                total += weights[row, visited[place]]
+            used[row] = total
+            met &= lower[row] <= total <= upper[row]
+        return met
+
+    def find_chances(state: Codes) -> None:
+        """P(a site is visited | the others). One that the rows keep from flipping is as it is."""
+        for site in range(len(field)):
+            chances[site] = logistic(field[site])[0]
+        for row in range(len(used)):
+            total, least, most = used[row], lower[row], upper[row]
+            for site in range(size):
+                flipped = total + weights[row, site] * (1.0 - state[site])
+                free = (flipped >= least) & (flipped <= most)
+                chances[site] = chances[site] if free else 0.5 * state[site]
+
+    def add_chances(visits: np.uint64, moments: Floats, counts: Floats) -> None:
+        """For pairs, E[x_i x_j] = E[x_i P(x_j | the rest)]."""
+        for site in range(size):
+            moments[site] += chances[site]
+        for place in range(visits):
+            counts[visited[place]] += 1
+            first, last = starts[visited[place]], starts[visited[place] + np.uint64(1)]
+            if len(others):
+                for edge in range(first, last):
+                    edge_sums[edge] += chances[others[edge]]
+            else:
+                for other in range(last - first):
+                    edge_sums[first + other] += chances[other]
+
+    def collect_pairs(pair_sums: Floats) -> None:
+        there, back = terms.places[0], terms.places[1]
+        for pair in range(len(pair_sums)):
+            pair_sums[pair] += (edge_sums[there[pair]] + edge_sums[back[pair]]) / 2
+        for edge in range(len(edge_sums)):
+            edge_sums[edge] = 0.0
+
+    for chain in range(len(keys)):
+        state, key, replicate = codes[chain], keys[chain], replicates[chain]
+        moments, counts = totals.moments[replicate], totals.visits[replicate]
+        time = _integer(0)
+        look = first_look
+        while look < stop:
+            for _ in range(gap):
+                if schedule is None:
+                    fresh = time == 0
+                    _scan(
+                        terms, state, field, field, words, leading, key, time, none_unknown, fresh
+                    )
                 else:
-                    for other in range(last - first):
-                        edge_sums[first + other] += chances[other]
-        if len(own) and (chain + 1 == len(keys) or replicates[chain + 1] != replicates[chain]):
-            pair_sums, (there, back) = own[size:], (terms.places[0], terms.places[1])
-            for pair in range(len(pair_sums)):
-                pair_sums[pair] += (edge_sums[there[pair]] + edge_sums[back[pair]]) / 2
-            for edge in range(len(edge_sums)):
-                edge_sums[edge] = 0.0
+                    coldness, penalty = schedule[look, 0], schedule[look, 1]
+                    _scan_with_rows(terms, state, field, rows, key, time, coldness, penalty)
+                time += 1
+            visits = list_visits(state)
+            if not rows_met(visits) and schedule is None:
+                continue
+            for slot in range(look * keep // length, (look + 1) * keep // length):
+                for site in range(size):
+                    kept[chain, np.uint64(slot), site] = state[site] > 0
+            look += 1
+            if measuring:
+                find_chances(state)
+                add_chances(visits, moments, counts)
+        if measuring and (chain + 1 == len(keys) or replicates[chain + 1] != replicate):
+            collect_pairs(moments[size:])

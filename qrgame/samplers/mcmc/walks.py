@@ -27,7 +27,7 @@ from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.base import Estimate
-from qrgame.samplers.mcmc.replicates import REPLICATES, STUDENT, per_chain, pooled
+from qrgame.samplers.mcmc.chains import REPLICATES, STUDENT, per_chain, pooled
 
 _PILOT_DRAWS = 128
 _PILOT_TRIES, _MOST_TRIES = 40, 240
