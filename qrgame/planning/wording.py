@@ -225,7 +225,8 @@ def decision(plan: Plan) -> str:
     each = [f"{figure(rewards[k])} at {names[k]}" for k in posted]
     named = _listing(each, MOST_LISTED if len(each) <= MOST_LISTED else MOST_NAMED)
     where = f"{len(posted):,} of the {len(rewards):,} {game.rewards.on}"
-    return f"Post {figure(rewards.sum())} points in all, on {where}: {named}."
+    total = f" They add up to {figure(rewards.sum())}." * (game.rewards.limits.most < math.inf)
+    return f"Post points on {where}: {named}.{total}"
 
 
 def follower_in_words(plan: Plan) -> str | None:
@@ -256,7 +257,7 @@ def forecast_facts(game: Game, rewards: Floats, outlook: Forecast | None, payoff
     label, way = ("Incurred", "by") if deters(game) else ("Payout", "to")
     facts[label] = ranged(outlook.payout, f"points a period {way} {whom(game)}") + "."
     if game.rewards.payout < math.inf:
-        facts[label] = f"{facts[label]} The cap on its average is {figure(game.rewards.payout)}."
+        facts[label] = f"{facts[label]} The average is capped at {figure(game.rewards.payout)}."
     if outlook.visitors and outlook.periods:
         visitors = plural(outlook.visitors, "visitor")
         facts["Based on"] = f"The records of {visitors} over {plural(outlook.periods, 'period')}."

@@ -442,7 +442,7 @@ def test_a_file_that_cannot_be_written_costs_neither_the_answer_nor_another(
     monkeypatch.setattr("qrgame.formats.sheet.write_whole", write)
     outputs = "--sheet s.csv --period 1 --trace trace.csv"
     text = run(f"{SOLVE} --spread-evenly --budget 3 {outputs}", fails=True)
-    assert "no space left" in text and "Post 3 points" in text
+    assert "no space left" in text and "They add up to 3." in text
     assert {path.name for path in tmp_path.glob("*.csv")} == {"s.csv", "trace.csv"} - {failing}
 
 
