@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, combinations, islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from qrgame.game.game import Game
 from qrgame.leader.function import Objective
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solve import solve
-from qrgame.optimise.descent import Descent
 from qrgame.planning.rules import AllowedPlans
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.deadline import check_deadline
@@ -34,17 +33,14 @@ SETTLED = 1e-6
 """A plan that loses no more of the gain is final. A distance is a square, so this is 0.1% of it."""
 THRIFT = 1e-7
 """The share of the gain that a plan's size counts for, so that the smaller of equal plans wins."""
-CONVEX_PATIENCE = 600_000
-OTHER_PATIENCE = 7_000_000
-"""The work, in sites evaluated, that may pass with no gain. Four million take about a second.
+CONVEX_PATIENCE = 0.05
+OTHER_PATIENCE = 0.4
+"""The work that may pass with no gain, in seconds as predicted from counts of operations.
 A convex objective needs less: its solves and its gradient already point to good plans."""
 LEAST_PATIENCE = 200
 """In evaluations, for an objective that is not convex: a few swaps, however large the game."""
-CALL_WORK = 1000
-TYPE_WORK = 400
-"""An evaluation's overheads, in sites: its own, and each type of follower's."""
-SAMPLED_WORK = 30
-"""How many exact evaluations a sampled one counts for."""
+CALL_WORK = 1.5e-4
+"""An evaluation's overhead."""
 SOLVE_EVALUATIONS = 20
 """What solving again for the chosen sites counts for."""
 RUNGS = 6
@@ -106,13 +102,11 @@ class PlanSearch:
         self.free_value = objective.value(free)
         self.gain = abs(before - self.free_value)
         self.thrift = THRIFT * self.gain / (np.abs(free - game.rewards.present).sum() or 1)
-        cases = sum(len(each.model.constraints.cases.shares) for each in game.types)
-        work = CALL_WORK + len(game.types) * TYPE_WORK + cases * len(game.sites)
-        work *= 1 if objective.guarantee == "exact" else SAMPLED_WORK
+        work = CALL_WORK + Crowd(game, free, sampler, seed).cost()
         if objective.convex:
-            self.patience = CONVEX_PATIENCE // work
+            self.patience = int(CONVEX_PATIENCE / work)
         else:
-            self.patience = max(OTHER_PATIENCE // work, LEAST_PATIENCE)
+            self.patience = max(int(OTHER_PATIENCE / work), LEAST_PATIENCE)
 
     def run(self) -> Trial:
         plans = self.plans
@@ -127,7 +121,7 @@ class PlanSearch:
             first = self._consider(plans.nearest(self.free))
         assert first is not None and self.best is not None
         self.idle = 0
-        if not self._is_settled() and not self._list_all(nothing):
+        if not self._is_settled() and not self._list_all():
             self._search(first, nothing)
         if self.best.excess:
             raise InputError(
@@ -143,22 +137,16 @@ class PlanSearch:
         close = self.best.value <= self.free_value + SETTLED * self.gain
         return close or 2 * int(np.count_nonzero(self.best.rewards)) > self.patience
 
-    def _list_all(self, nothing: Floats) -> bool:
-        """Score every plan, or solve for every set of sites, if they are few enough."""
-        plans = self.plans
-        if plans.rules.discrete:
-            listed = list(islice(plans.every_plan(self.patience), self.patience + 1))
-            if len(listed) > self.patience:
-                return False
-            for rewards in listed:
-                self._consider(rewards)
-            return True
-        movable = np.flatnonzero(plans.limits.upper > plans.limits.lower)
-        if math.comb(len(movable), plans.most_posted) * SOLVE_EVALUATIONS <= self.patience:
-            for chosen in combinations(movable, plans.most_posted):
-                self._start(nothing, np.isin(np.arange(plans.size), chosen).astype(float))
-            self.idle = 0
-        return False  # those solves found local optima, which a move may still better
+    def _list_all(self) -> bool:
+        """Score every plan, if they are few enough."""
+        if not self.plans.rules.discrete:
+            return False
+        listed = list(islice(self.plans.every_plan(self.patience), self.patience + 1))
+        if len(listed) > self.patience:
+            return False
+        for rewards in listed:
+            self._consider(rewards)
+        return True
 
     def _search(self, first: Trial, nothing: Floats) -> None:
         steepest = self._start(nothing, self._promise(nothing))
@@ -272,14 +260,8 @@ class PlanSearch:
             )
             self.idle += SOLVE_EVALUATIONS
             with suppress(InputError):  # the cap cannot be met on these sites
-                descent = Descent(starts=1)
                 found = solve(
-                    game,
-                    self.kind,
-                    sampler=self.sampler,
-                    optimiser=descent,
-                    seed=self.seed,
-                    start=start,
+                    game, self.kind, sampler=self.sampler, seed=self.seed, start=start, starts=1
                 )
                 return found.rewards.ravel()
             return None
