@@ -33,7 +33,14 @@ OTHERS = [
     *(learning.recreation, learning.retail, learning.interval, learning.planning),
     *(learning.hidden, learning.many_schemes, learning.large),
     *(crowds.seasons, crowds.spring, crowds.weekly, crowds.county),
-    *(leaders.bounds, diagrams.growth, networks.cities, library.evaluations, planning.week),
+    *(
+        leaders.bounds,
+        diagrams.growth,
+        networks.cities,
+        library.evaluations,
+        planning.week,
+        planning.tolls,
+    ),
     *(monte_carlo.tempered, monte_carlo.coverage, monte_carlo.perfect),
 ]
 

@@ -1,4 +1,4 @@
-"""What an organiser's weekly solve spends outside the optimiser."""
+"""What an organiser's weekly solve spends outside the optimiser, and how good two tolls are."""
 
 import time
 
@@ -7,6 +7,7 @@ import numpy as np
 import qrgame
 from qrgame.planning import wishes
 from qrgame.planning.forecast import visit_rates
+from tests.support.tolls import best_revenue, random_network, revenues
 
 RULES = {
     "whole points": {"whole": True},
@@ -57,3 +58,18 @@ def week(arguments):
                 f"and the rules lose {lost:.1%} of the gain",
                 flush=True,
             )
+
+
+def tolls(arguments):
+    """Two tolls at set levels on 50 random networks, against every such plan."""
+    levels = [1, 2, 3, 5, 8, 12, 20]
+    shares = []
+    started = time.perf_counter()
+    for number in range(50):
+        game = random_network(np.random.default_rng([arguments.seed, number]), top=levels[-1])
+        solution = qrgame.solve(game, "payoff", sampler="fastest")
+        plan = qrgame.make_plan(game, solution, points=levels, max_sites=2)
+        shares.append(revenues(game, plan.solution.rewards)[0] / best_revenue(game, levels))
+    seconds = (time.perf_counter() - started) / len(shares)
+    within = sum(share >= 0.99 for share in shares)
+    print(f"{within} of 50 within 1%; the worst earns {min(shares):.1%}; {seconds:.2f} s each")
