@@ -105,7 +105,7 @@ def _restored(saved: dict[str, Any], state_type: type[State]) -> Run:
         state_type(**state),
         Provenance(total, account["reasons"], [(name, role) for name, role in account["assists"]]),
         tuple(Step(**step) for step in saved["trace"]),
-        Tally(tuple(saved["tally"]["gains"]), saved["tally"]["work"]),
+        Tally(**saved["tally"]),
     )
 
 

@@ -5,7 +5,7 @@ some rewards redrawn. Where followers are so sharp that the objective is flat be
 start is annealed: it is solved for noisier followers first, and followed as they sharpen.
 
 After n starts have found k optima, p = k (k - 1) / (n (n - 1)) is about the chance that the next
-would find another. Starts go on until p is small, or the work done is p times the most allowed.
+would find another. Starts go on until p is small, or the work done outweighs that chance.
 """
 
 from collections.abc import Iterator
@@ -30,19 +30,24 @@ _SOFT_MOVES = ("mirror", "scatter", "screen"), ("redraw", "scatter", "screen")
 _SHARP_MOVES = ("anneal", "screen", "redraw"), ("redraw", "redraw", "screen")
 """The moves that make up the fewest starts, and those that then take turns."""
 _UNLIKELY = 0.02
-"""A chance of another optimum that is worth no work."""
-_LEAST_WORK = 0.04
-_MOST_WORK = 10.0
-"""In seconds, as counts of operations predict them. The clock plays no part."""
+_DESCENTS = 7
+"""Starts end once another optimum is that unlikely, after this many descents in all."""
+_WORTH = 40.0
+_MOST_WORK = 8.0
+"""What a new optimum is worth, and the most work: in seconds, as counts of operations predict
+them. The clock plays no part."""
 _EVALUATION_WORK = 2.5e-4
 """What Python adds to each evaluation of the objective."""
 _ROUGH = 10
 """A further start is followed to this many times the tolerance, and on only if it is the best."""
+_SAME = 4
+"""Optima that differ by less than this many times the tolerance count as one."""
 _SCREENED = 16
 """The random points that a start picks from. Their values cost about half as much as it does."""
 _REDRAWN = 0.3
-_REHEATED = 0.25
-"""A start near the best answer redraws that share of its rewards, and anneals from this."""
+_REHEATED = 0.25, 0.5, 1.0
+"""A start near the best answer redraws that share of its rewards, and anneals from one of these:
+the first travels furthest, but may forget what was redrawn."""
 _COOLING = 2
 """Rationality rises by this factor from one stage to the next."""
 _SOFT = 4.0
@@ -69,6 +74,8 @@ class Tally:
     gains: tuple[float, ...] = ()
     """What each start gained; minus infinity if it reached no optimum."""
     work: float = 0.0
+    descents: int = 1
+    """An annealed start takes several."""
 
     def at_best(self, descent: Descent) -> int:
         return sum(gain >= max(self.gains) - self._margin(descent) for gain in self.gains)
@@ -80,12 +87,15 @@ class Tally:
         reached = np.sort([gain for gain in self.gains if gain > -np.inf])
         optima = 1 + np.count_nonzero(np.diff(reached) > self._margin(descent))
         chance = optima * (optima - 1) / (count * (count - 1))
-        worthwhile = _MOST_WORK * chance if chance > _UNLIKELY else 0.0
-        return self.work >= max(worthwhile, _LEAST_WORK)
+        if chance <= _UNLIKELY and self.descents >= _DESCENTS:
+            return True
+        return self.work >= min(_WORTH * max(chance, _UNLIKELY), _MOST_WORK)
+
+    def including(self, gain: float) -> "Tally":
+        return replace(self, gains=(*self.gains, gain))
 
     def _margin(self, descent: Descent) -> float:
-        """Optima that differ by less count as one."""
-        return _ROUGH * descent.allowed_loss(max(self.gains), exact=True)
+        return _SAME * descent.allowed_loss(max(self.gains), exact=True)
 
 
 def first_start(problem: Problem) -> Floats:
@@ -142,23 +152,24 @@ def try_start(
         _rival(problem, problem.crowd, number),
     ]
     point, end = _follow(problem, descent, stages, start.point)
-    work = tally.work + _work(stages, ours.exact, start.screened)
+    work = _work(stages, ours.exact, start.screened)
+    tally = replace(tally, work=tally.work + work, descents=tally.descents + len(stages))
     if end is None or end.accepted is None or end.status not in ("converged", "noise limit"):
-        return state, Tally((*tally.gains, -np.inf), work)
+        return state, tally.including(-np.inf)
 
     theirs = stages[-1].surrogate(end.accepted, end.accepted)
     better = ours.centre.value - theirs.centre.value
-    doubt = 2 * np.hypot(ours.noise.value, theirs.noise.value)
-    doubt += descent.allowed_loss(state.gain, exact=True)
+    allowed = descent.allowed_loss(state.gain, exact=True)
+    noise = 2 * np.hypot(ours.noise.value, theirs.noise.value)
     if state.status == "infeasible":
-        tally = Tally((-np.inf,) * number)
-    elif better <= doubt:
-        gain = state.gain + (better if better < -doubt else 0)
-        return state, Tally((*tally.gains, gain), work)
+        tally = replace(tally, gains=(-np.inf,) * number)
+    elif better <= allowed + noise:
+        same = not ours.exact and -better <= _ROUGH * allowed + noise
+        return state, tally.including(state.gain if same else state.gain + better)
     problem.provenance.credit(theirs.provenance, "found a better start")
     request = end.accepted._replace(turn=state.request.turn + 1)
     state = State(request=request, answer=point, gain=state.gain + better)
-    return state, Tally((*tally.gains, state.gain), work)
+    return state, tally.including(state.gain)
 
 
 def scattered(problem: Problem, rng: Generator) -> Floats:
@@ -187,7 +198,7 @@ def _next_start(ours: SampledObjective, best: Floats, number: int) -> _Start:
         redrawn = rng.permutation(movable)[: 1 + int(_REDRAWN * len(movable))]
         point = best.copy()
         point[redrawn] = scattered(problem, rng)[redrawn]
-        return _Start(limits.project(point), rationality=_REHEATED if sharp else 1.0)
+        return _Start(limits.project(point), rationality=rng.choice(_REHEATED) if sharp else 1.0)
     if move == "screen" and ours.exact and not problem.capped:
         points = [limits.project(scattered(problem, rng)) for _ in range(_SCREENED)]
         return _Start(min(points, key=ours.value), screened=_SCREENED)
