@@ -14,10 +14,16 @@ import numpy as np
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.samplers.envelope.bound import Envelope, fit
 from qrgame.samplers.envelope.relaxation import Relaxation
-from qrgame.samplers.envelope.tree import Nodes, Tree
+from qrgame.samplers.envelope.tree import STEP_SECONDS, Tree, predicted_steps
 
 _TOLERANCE = 3.0
 """For a cell's fit, which starts from its parent's. One Newton step is then often enough."""
+_FIRST_FITS = 10
+"""What the relaxation and a beam search cost, in fits."""
+_SPLITS_AFTER = 30
+"""A tree is worth splitting once it costs this many fits."""
+_SPLITTING_POWER = 0.67
+"""Fitted to dense random couplings at 110 to 200 sites."""
 _LEAST_WIDTH = 1024
 _MOST_WIDTH = 32768
 """This keeps a tree within 100 MB, and within half a second of a time limit."""
@@ -63,10 +69,6 @@ class Fitted:
         """A tree wider than this costs more than the fits that splitting takes."""
         return min(_LEAST_WIDTH + self.size**2 // 3, _MOST_WIDTH)
 
-    @property
-    def root(self) -> Nodes:
-        return Nodes.root(self.size, self.envelope.log_bound)
-
     @cached_property
     def tree(self) -> Tree:
         factor, rows = self.envelope.factor[::-1, ::-1], self.relaxation.rows
@@ -76,6 +78,7 @@ class Fitted:
         weights = np.ascontiguousarray(rows.weights[:, self.free[::-1]])
         used = rows.weights @ (self.fixed > 0)
         return Tree(
+            log_bound=self.envelope.log_bound,
             starts=self.envelope.solved[::-1] / pivots - slopes.sum(axis=1) / 2,
             slopes=slopes,
             precisions=pivots**2,
@@ -84,6 +87,13 @@ class Fitted:
             least=-_most(-weights, used - rows.lower),
             most=_most(weights, rows.upper - used),
         )
+
+    def predicted_seconds(self, threshold: float) -> float:
+        """To search the whole cell. Splitting cuts a large tree to about a power of its size."""
+        unsplit = predicted_steps(self.tree, threshold) * STEP_SECONDS
+        affordable = _SPLITS_AFTER * self.seconds
+        split = affordable * (unsplit / affordable) ** _SPLITTING_POWER
+        return float(_FIRST_FITS * self.seconds + min(unsplit, split))
 
     def allowed(self, leaves: Sets, logs: Floats) -> tuple[Sets, Floats]:
         """The leaves that meet the rows, as whole sets; and `logs`, less the relaxation's terms."""

@@ -20,29 +20,19 @@ from qrgame.runtime.errors import OutOfReach
 from qrgame.runtime.workers import run_all
 from qrgame.samplers.envelope.cells import Cell, Fitted
 from qrgame.samplers.envelope.relaxation import Relaxation
-from qrgame.samplers.envelope.tree import STEP_SECONDS, Growth, Nodes, grow, walk
+from qrgame.samplers.envelope.tree import STEP_SECONDS, Growth, grow, walk
 
 _MOST_SECONDS = 600.0
 """For one pool, by operation counts."""
-NEGLIGIBLE = 50.0
-"""A node this far below tau starts no walker. The chance is less than a random float can show."""
 _SCOUTS = 1 / 16
 """For each walker that counts."""
 _OVERSHOOT = 1.5
 """tau rises once a pool is worth this many times the draws that are wanted."""
+_MOST_SPARE = 16384
+"""Splitting cannot spare a tree the nodes that hold the draws, so it gets room for so many."""
 _JOBS = 32
 _JOB_SECONDS = 0.25
 """Cells are dealt to so many jobs, and again after so much work, whatever workers there are."""
-_PROBES = 512
-_MOST_TILT = 16.0
-"""In nats. A probe that favours its heaviest nodes more, or much less, sees too small a tree."""
-_WALKER_LIFE = 10
-"""Steps, of one that dies."""
-_SPLITS_AFTER = 30
-"""A tree is worth splitting once it costs this many fits."""
-_SPLITTING_POWER = 0.67
-"""Fitted to dense random couplings at 110 to 200 sites."""
-_PILOT_FITS = 10
 
 
 class Pool(NamedTuple):
@@ -122,37 +112,11 @@ def gather(
 
 
 def predicted_seconds(root: Fitted, threshold: float, draws: float) -> float:
-    """From the size of the root's tree, which splitting cuts to about a power of itself."""
-    unsplit = _tree_steps(root, threshold) * STEP_SECONDS
-    affordable = _SPLITS_AFTER * root.seconds
-    seconds = min(unsplit, affordable * (unsplit / affordable) ** _SPLITTING_POWER)
+    """Of `gather`, or OutOfReach."""
+    seconds = root.predicted_seconds(threshold) + draws * root.size * STEP_SECONDS
     if seconds > _MOST_SECONDS:
         raise _too_loose()
-    return _PILOT_FITS * root.seconds + seconds + draws * root.size * STEP_SECONDS
-
-
-def _tree_steps(root: Fitted, threshold: float) -> float:
-    """An estimate of the nodes and walkers' steps, by Knuth's method with a population.
-
-    A node is kept with a chance that grows as a power of its bound, as its subtree about does. How
-    many it stands for rides down the tree in one more word of its code.
-    """
-    rng, steps, depth = np.random.default_rng(0), 0.0, 0
-    nodes = Nodes(np.r_[root.root.codes, np.ones((1, 1)).view(np.uint64)], root.root.logs)
-    while depth < root.size:
-        check_deadline()
-        counts = nodes.codes[-1].view(float)
-        if len(counts) > _PROBES:
-            heights = nodes.logs - threshold
-            shares = counts * np.exp(heights * min(0.5, _MOST_TILT / heights.max()))
-            chances = np.minimum(_PROBES * shares / shares.sum(), 1)
-            counts /= chances
-            nodes = nodes.take(np.flatnonzero(rng.random(len(chances)) < chances))
-        growth = grow(root.tree, nodes, depth, threshold, 2 * _PROBES, keep=NEGLIGIBLE)
-        walkers = growth.light.codes[-1].view(float) @ np.exp(growth.light.logs - threshold)
-        steps += growth.steps * nodes.codes[-1].view(float).mean() + _WALKER_LIFE * walkers
-        depth, nodes = growth.depth, growth.heavy
-    return steps
+    return seconds
 
 
 def _too_loose() -> OutOfReach:
@@ -168,13 +132,14 @@ def _explore(
 ) -> tuple[Pool, list[Cell | Fitted], float]:
     """One job, depth first: the pool of the cells that it finished, those left, and its work."""
     pool, seconds = Pool.empty(threshold, len(relaxation.diagonal)), 0.0
+    spare = int(min(draws / 2, _MOST_SPARE))
     while cells and seconds < _JOB_SECONDS:
         check_deadline()
         cell = cells.pop()
         fitted = cell if isinstance(cell, Fitted) else cell.fitted(relaxation, pool.threshold)
-        growth = grow(fitted.tree, fitted.root, 0, pool.threshold, fitted.width, keep=NEGLIGIBLE)
+        growth = grow(fitted.tree, fitted.tree.root, pool.threshold, width=fitted.width + spare)
         seconds += fitted.seconds + growth.steps * STEP_SECONDS
-        if growth.depth < fitted.size:
+        if growth.heavy.depth < fitted.size:
             cells += fitted.split()
             continue
         part, steps = _pool_of(fitted, growth, pool.threshold, rng)
@@ -188,7 +153,8 @@ def _pool_of(fitted: Fitted, growth: Growth, threshold: float, rng: Generator) -
     """One cell's, and the steps that its walkers took. Some listed sets may yet have to fall."""
     leaves, steps = walk(fitted.tree, growth, threshold - math.log1p(_SCOUTS), rng)
     reached, log_chances = fitted.allowed(leaves, np.zeros(len(leaves)))
-    lots = rng.random(len(reached)) * (1 + _SCOUTS) / np.exp(log_chances.clip(-NEGLIGIBLE))
-    scouts = np.count_nonzero((lots >= 1) & (lots < 1 + _SCOUTS))
-    listed, utilities = fitted.allowed(growth.heavy.sets(fitted.size), growth.heavy.logs)
-    return Pool(threshold, listed, utilities, reached[lots < 1], scouts), steps
+    lots = rng.random(len(reached)) * (1 + _SCOUTS)
+    chances = np.exp(log_chances)
+    scouts = np.count_nonzero((lots >= chances) & (lots < chances * (1 + _SCOUTS)))
+    listed, utilities = fitted.allowed(growth.heavy.sets(), growth.heavy.logs)
+    return Pool(threshold, listed, utilities, reached[lots < chances], scouts), steps

@@ -19,16 +19,16 @@ from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.errors import OutOfReach
 from qrgame.samplers.envelope.bound import Envelope, Spins, first_diagonal, fit, spins_and_one
 
-MAX_SITES = 600
-"""Newton's method takes time cubic in the sites, and should answer within a second."""
 MAX_UTILITY = 1e8
 """For the sizes of all the parameters together. Rounding moves a bound by about 1e-13 of that."""
-_EQUALITY = 10
+_EQUALITY = 5
 """An equality's penalty, in typical diagonal entries. Any large one will do: the fit adapts."""
 _MOST_STEPS = 40
 _STEP_GROWTH = 4
-_LEAST_GAIN = 1e-3
+_LEAST_GAIN = 0.01
 """The search ends when a step promises fewer nats than this."""
+_LEAST_REPULSION_SLOPE = 0.5
+"""Rival groups of sites give 0.8 to 2."""
 _MEMORY = 5
 """A step may raise the bound, but not above its last so many values."""
 
@@ -55,77 +55,78 @@ class Relaxation:
 
 
 def relax(model: ChoiceModel) -> Relaxation:
-    if model.size > MAX_SITES:
-        raise OutOfReach(f"envelope takes at most {MAX_SITES} sites")
     if not np.abs(model.parameters).sum() <= MAX_UTILITY:
         raise OutOfReach(f"envelope takes utilities that add up to {MAX_UTILITY:.0e} in size")
     plain, rows = Spins.of(model), model.constraints.whole
     terms = _Terms.of(plain, rows)
     diagonal = first_diagonal(plain)
-
-    def envelope_at(multipliers: Floats, diagonal: Floats) -> Envelope:
-        spins = plain.plus(terms.form(multipliers)) if multipliers.any() else plain
-        return fit(spins, diagonal)[0]
-
-    multipliers = terms.first_multipliers * diagonal.mean()
-    envelope = envelope_at(multipliers, diagonal)
-    slopes = terms.means(envelope)
-    bounds, length = [envelope.log_bound], 1.0
-    best = multipliers, envelope
-    for _ in range(_MOST_STEPS):
-        move = np.maximum(-length * slopes, -multipliers)
-        if -move @ slopes < _LEAST_GAIN:
-            break
-        trial = envelope_at(multipliers + move, envelope.diagonal)
-        if trial.log_bound > max(bounds[-_MEMORY:]):
-            length /= _STEP_GROWTH
-            continue
-        multipliers, envelope = multipliers + move, trial
-        change = terms.means(envelope) - slopes
-        slopes += change
-        length = 1 / max(move @ change / (move @ move), 1 / (_STEP_GROWTH * length))
-        best = (multipliers, envelope) if envelope.log_bound < min(bounds) else best
-        bounds.append(envelope.log_bound)
-    multipliers, envelope = best
+    multipliers = _EQUALITY * diagonal.mean() * terms.penalties
+    envelope, _ = fit(terms.added_to(plain, multipliers), diagonal)
+    multipliers, envelope = _descend(plain, terms, multipliers, envelope)
     added = terms.form(multipliers) if multipliers.any() else None
     return Relaxation(rows, envelope.spins, added, envelope.diagonal)
 
 
+def _descend(
+    plain: Spins, terms: "_Terms", multipliers: Floats, envelope: Envelope
+) -> tuple[Floats, Envelope]:
+    """The multipliers that gave the lowest bound, and their envelope."""
+    slopes = terms.means(envelope)
+    # Repulsion inflates every set that has a repelling pair, so it must promise much.
+    movable = np.append(np.ones(len(slopes) - 1), slopes[-1] < -_LEAST_REPULSION_SLOPE)
+    bounds, best = [envelope.log_bound], (multipliers, envelope)
+    length = max(float(np.median(envelope.diagonal)), 1.0)  # multipliers scale as utilities do
+    for _ in range(_MOST_STEPS):
+        move = np.maximum(-length * slopes, -multipliers) * movable
+        if -move @ slopes < _LEAST_GAIN:
+            break
+        trial, _ = fit(terms.added_to(plain, multipliers + move), envelope.diagonal)
+        if trial.log_bound > max(bounds[-_MEMORY:]):
+            length /= _STEP_GROWTH
+            continue
+        multipliers = multipliers + move
+        envelope = trial
+        if envelope.log_bound < min(bounds):
+            best = multipliers, envelope
+        bounds.append(envelope.log_bound)
+        earlier, slopes = slopes, terms.means(envelope)
+        curvature = move @ (slopes - earlier) / (move @ move)
+        length = 1 / max(curvature, 1 / (_STEP_GROWTH * length))
+    return best
+
+
 class _Terms(NamedTuple):
-    """As forms in z, of unit size. Row r's is (above[r] @ z) (below[r] @ z)."""
+    """As forms in z, scaled to vary by about 1. Row r's is (above[r] @ z) (below[r] @ z)."""
 
     above: Floats
     below: Floats
     repulsion: Floats
-    first_multipliers: Floats
+    """The last term."""
+    penalties: Floats
+    """For an equality, the multiplier at which missing it by its largest weight costs 1; else 0."""
 
     @classmethod
     def of(cls, spins: Spins, rows: WholeRows) -> "_Terms":
-        size = len(spins.fields)
         least = rows.weights.clip(max=0).sum(axis=1)
         most = rows.weights.clip(min=0).sum(axis=1)
-        lower, upper = np.maximum(rows.lower, least), np.minimum(rows.upper, most)
-        # A row like "at least one" forbids one corner. A tree drops that at no cost, where a
-        # multiplier would inflate all the sets that are allowed.
-        unit = np.abs(rows.weights).max(axis=1)
-        forbidden = (most - least) - (upper - lower)
-        used = (forbidden > unit) | (forbidden > 0) & (upper - lower <= unit)
-        used &= (unit > 0) & (lower <= upper)
-        halves, middle = rows.weights[used] / 2, (least + most)[used] / 2
-        above = np.column_stack([halves, middle - lower[used]])
-        below = np.column_stack([-halves, upper[used] - middle])
-        above_sizes, below_sizes = np.linalg.norm(above, axis=1), np.linalg.norm(below, axis=1)
-        penalties = _EQUALITY / 2 * (lower == upper)[used] * above_sizes**2 / unit[used] ** 2
-
-        repulsion = np.zeros((size + 1, size + 1))
-        repulsion[:size, :size] = np.maximum(-spins.couplings, 0)
-        repulsion[size] = repulsion.sum(axis=0)  # 2x = s + 1
-        repulsion[:, size] = repulsion.sum(axis=1)
+        lower = np.maximum(rows.lower, least)
+        upper = np.minimum(rows.upper, most)
+        room = upper - lower
+        forbidden = most - least - room
+        largest = np.abs(rows.weights).max(axis=1)
+        # A row like "at least one" forbids one corner of a wide range. A tree drops that at no
+        # cost, where a multiplier would inflate all the sets that are allowed.
+        corner = (forbidden <= largest) & (room > largest)
+        used = (forbidden > 0) & (room >= 0) & ~corner
+        halves = rows.weights[used] / 2
+        middle = (least + most)[used] / 2
+        spread = np.linalg.norm(halves, axis=1)
+        span = np.maximum(spread, room[used])
         return cls(
-            above=above / above_sizes[:, None],
-            below=below / below_sizes[:, None],
-            repulsion=repulsion / (np.linalg.norm(repulsion) or 1),
-            first_multipliers=np.append(penalties, 0),
+            above=np.column_stack([halves, middle - lower[used]]) / spread[:, None],
+            below=np.column_stack([-halves, upper[used] - middle]) / span[:, None],
+            repulsion=_repulsion(spins),
+            penalties=np.append((room[used] == 0) * (spread / largest[used]) ** 2, 0),
         )
 
     def form(self, multipliers: Floats) -> Floats:
@@ -133,7 +134,20 @@ class _Terms(NamedTuple):
         half = (self.above.T * multipliers[:-1]) @ self.below + multipliers[-1] * self.repulsion
         return np.asarray(half + half.T)
 
+    def added_to(self, spins: Spins, multipliers: Floats) -> Spins:
+        return spins.plus(self.form(multipliers)) if multipliers.any() else spins
+
     def means(self, envelope: Envelope) -> Floats:
         moments = envelope.pseudo_moments()
         of_rows = np.vecdot(self.above @ moments, self.below)
         return np.append(of_rows, np.vdot(self.repulsion, moments))
+
+
+def _repulsion(spins: Spins) -> Floats:
+    """The sum over negative couplings of |A_ij| (s_i + 1) (s_j + 1), as a form in z."""
+    form = np.zeros((len(spins.fields) + 1,) * 2)
+    form[:-1, :-1] = np.maximum(-spins.couplings, 0)
+    form[-1] = form.sum(axis=0)
+    size = np.linalg.norm(form) or 1
+    form[:, -1] = form.sum(axis=1)
+    return form / size

@@ -19,7 +19,7 @@ from numpy.random import Generator
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
-from qrgame.runtime.errors import NoAllowedSet
+from qrgame.runtime.errors import NoAllowedSet, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.envelope.cells import Cell, Fitted
 from qrgame.samplers.envelope.pool import Pool, gather, predicted_seconds
@@ -28,6 +28,8 @@ from qrgame.samplers.envelope.tree import beam
 from qrgame.samplers.mcmc.allowed import refuse_unseen
 from qrgame.samplers.mcmc.chains import REPLICATES
 
+MAX_SITES = 600
+"""Newton's method takes time cubic in the sites, and `cost` should answer within a second."""
 _LEAST_DRAWS = 512
 """A smaller pool would have too few scouts to steer by."""
 _MOST_CELLS = 1 << 26
@@ -120,12 +122,14 @@ _pilots: WeakKeyDictionary[ChoiceModel, tuple[Floats, _Pilot]] = WeakKeyDictiona
 def _pilot(model: ChoiceModel) -> _Pilot:
     """It follows from the model alone."""
     refuse_unseen(model, EnvelopeSampler.name)
+    if model.size > MAX_SITES:
+        raise OutOfReach(f"envelope takes at most {MAX_SITES} sites")
     parameters, pilot = _pilots.get(model, (None, None))
     if pilot is None or not np.array_equal(parameters, model.parameters):
         relaxation = relax(model)
         root = Cell.whole(relaxation).fitted(relaxation)
-        leaves = beam(root.tree, root.root, _BEAM_PER_SITE * model.size, np.random.default_rng(0))
-        _, logs = root.allowed(leaves.sets(model.size), leaves.logs)
+        leaves = beam(root.tree, _BEAM_PER_SITE * model.size, np.random.default_rng(0))
+        _, logs = root.allowed(leaves.sets(), leaves.logs)
         pilot = _Pilot(root, float(np.logaddexp.reduce(logs, initial=_least_utility(model))))
         _pilots.clear()
         _pilots[model] = model.parameters.copy(), pilot

@@ -13,20 +13,22 @@ from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
-from qrgame.samplers.envelope.cells import Cell, Fitted
+from qrgame.samplers.envelope.cells import Cell
 from qrgame.samplers.envelope.relaxation import MAX_UTILITY, Relaxation, relax
-from qrgame.samplers.envelope.tree import STEP_SECONDS, Nodes, Tree, beam, grow
+from qrgame.samplers.envelope.tree import STEP_SECONDS, beam, grow
 
-_MOST_SECONDS = 20.0
+_MOST_SITES = 2000
+_MOST_SECONDS = 60.0
 """By operation counts."""
 _MOST_TIES = 100_000
 """For the last place. No bound can tell them apart, so each must be listed."""
 _ROUNDING = 1e-4
 """In scaled utility. Sets this near the floor are kept, and their own utilities decide."""
-_FIRST_SCALE = 4.0
+_FIRST_SCALE = 32.0
 """What the terms of a typical site add up to in the beam search."""
-_GAP_PER_SITE = 1.0
-"""In the proof, the peak is this far above the floor. Half or four times this is about as good."""
+_GAP_PER_SITE = 2.0
+"""In the proof, the peak is this far above the floor. Half or five times this is about as good."""
+_TOO_MANY = "envelope cannot rank these sets: too many are nearly the best"
 _LEAST_BEAM = 512
 _WIDER = 4
 """Than a sampler's tree, which must pay for walkers too."""
@@ -37,6 +39,8 @@ def likeliest(model: ChoiceModel, k: int) -> Sets:
 
     Routes and custom constraints are not looked at.
     """
+    if model.size > _MOST_SITES:
+        raise OutOfReach(f"envelope ranks the sets of at most {_MOST_SITES:,} sites")
     sizes = np.abs(model.linear) + np.abs(model.coupling_matrix()).sum(axis=1) / 2
     sizes = sizes[sizes > 0] if sizes.any() else np.ones(1)
     largest = MAX_UTILITY / 2 / sizes.sum()
@@ -47,8 +51,8 @@ def likeliest(model: ChoiceModel, k: int) -> Sets:
     scale = min(_FIRST_SCALE / np.median(sizes), largest)
     relaxation = relaxed(scale)
     root = Cell.whole(relaxation).fitted(relaxation)
-    leaves = beam(*_without_ceilings(root), width=max(k, _LEAST_BEAM))
-    floor = _kth(root.allowed(leaves.sets(root.size), leaves.logs)[1], k)
+    leaves = beam(root.tree.of_maxima(), width=max(k, _LEAST_BEAM))
+    floor = _kth(root.allowed(leaves.sets(), leaves.logs)[1], k)
     if 0 < (gap := root.envelope.peak - floor) < math.inf:
         growth = min(_GAP_PER_SITE * model.size / gap, largest / scale)
         relaxation, floor = relaxed(growth * scale), growth * floor
@@ -63,25 +67,23 @@ def _branch_and_bound(relaxation: Relaxation, k: int, floor: float) -> Sets:
     while cells:
         check_deadline()
         if seconds > _MOST_SECONDS or len(sets) > k + _MOST_TIES:
-            raise OutOfReach("envelope cannot rank these sets: too many are nearly the best")
+            raise OutOfReach(_TOO_MANY)
         fitted = cells.pop().fitted(relaxation, floor)
-        width = _WIDER * max(fitted.width, k)
-        growth = grow(*_without_ceilings(fitted), 0, floor - _ROUNDING, width)
+        tree, width = fitted.tree.of_maxima(), _WIDER * max(fitted.width, k)
+        growth = grow(tree, tree.root, floor - _ROUNDING, width=width, light=False)
         seconds += fitted.seconds + growth.steps * STEP_SECONDS
-        if growth.depth < fitted.size:
+        if growth.heavy.depth < fitted.size:
+            if not fitted.fixed.any() and fitted.predicted_seconds(floor) > _MOST_SECONDS:
+                raise OutOfReach(_TOO_MANY)
             cells += fitted.split()
         elif len(growth.heavy.logs):
-            more, theirs = fitted.allowed(growth.heavy.sets(fitted.size), growth.heavy.logs)
+            more, theirs = fitted.allowed(growth.heavy.sets(), growth.heavy.logs)
+            seconds += len(more) * fitted.size * STEP_SECONDS
             sets, utilities = np.r_[sets, more], np.r_[utilities, theirs]
             floor = max(floor, _kth(utilities, k))
             kept = utilities >= floor - _ROUNDING
             sets, utilities = sets[kept], utilities[kept]
     return sets
-
-
-def _without_ceilings(fitted: Fitted) -> tuple[Tree, Nodes]:
-    root = Nodes.root(fitted.size, fitted.envelope.peak)
-    return fitted.tree._replace(ceilings=np.zeros(fitted.size)), root
 
 
 def _kth(values: Floats, k: int) -> float:

@@ -8,6 +8,7 @@ Both take a whole level of the tree at once. A node is a few words of bits, and 
 one look-up for every eight of them.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -20,25 +21,17 @@ from qrgame.samplers.exact.method import logistic
 
 STEP_SECONDS = 1.2e-8
 """To expand a node, or to move a walker down one level."""
+_NEGLIGIBLE = 50.0
+"""A node this far below the threshold starts no walker: a random float cannot show the chance."""
 _WALKERS_AT_ONCE = 4096
 """Enough to pay for the tables, and few enough to stay in the processor's cache."""
 _LIGHT_PER_WIDTH = 24
 """A tree that stays within its width has seldom more light nodes than this many widths."""
-
-
-class Tree(NamedTuple):
-    """Each array's first axis is the depth, at which one site is decided."""
-
-    starts: Floats
-    slopes: Floats
-    """m = starts[k] + slopes[k] @ x, which reads only the visits before k."""
-    precisions: Floats
-    ceilings: Floats
-    weights: Floats
-    """The linear rows, one on each row of this array."""
-    least: Floats
-    most: Floats
-    """What each row's sum must be, before the site at this depth, for some set to meet it."""
+_PROBES = 512
+_MOST_TILT = 16.0
+"""In nats. Probes that favour the heaviest nodes more, or much less, see too small a tree."""
+_WALKER_LIFE = 10
+"""The steps that a walker takes, if it dies."""
 
 
 class Nodes(NamedTuple):
@@ -46,24 +39,49 @@ class Nodes(NamedTuple):
     """A column for each node. Bit k of its words is the visit decided at depth k."""
     logs: Floats
     """Their log bounds."""
-
-    @classmethod
-    def root(cls, size: int, log_bound: float) -> "Nodes":
-        return cls(np.zeros((-(-size // 64), 1), np.uint64), np.array([log_bound]))
+    depth: int
 
     def take(self, which: Ints) -> "Nodes":
-        return Nodes(np.array([word[which] for word in self.codes]), self.logs[which])
+        return Nodes(np.array([word[which] for word in self.codes]), self.logs[which], self.depth)
 
-    def sets(self, size: int) -> Sets:
+    def sets(self) -> Sets:
         as_bytes = np.ascontiguousarray(self.codes.T, dtype="<u8").view(np.uint8)
-        return np.unpackbits(as_bytes, axis=1, count=size, bitorder="little").view(bool)
+        return np.unpackbits(as_bytes, axis=1, count=self.depth, bitorder="little").view(bool)
+
+
+class Tree(NamedTuple):
+    """But for `weights`, each array's first axis is the depth, at which one site is decided."""
+
+    log_bound: float
+    starts: Floats
+    slopes: Floats
+    """m = starts[k] + slopes[k] @ x, which reads only the visits before k."""
+    precisions: Floats
+    ceilings: Floats
+    weights: Floats
+    """Of the linear rows, with a column for each depth."""
+    least: Floats
+    most: Floats
+    """What each row's sum must be, before the site at this depth, for some set to meet it."""
+
+    @property
+    def size(self) -> int:
+        return len(self.starts)
+
+    @property
+    def root(self) -> Nodes:
+        codes = np.zeros((math.ceil(self.size / 64), 1), np.uint64)
+        return Nodes(codes, np.array([self.log_bound]), depth=0)
+
+    def of_maxima(self) -> "Tree":
+        """The tree that bounds each node's best set, not the sum of them all. It has no psi."""
+        peak = self.log_bound - float(self.ceilings.sum())
+        return self._replace(log_bound=peak, ceilings=np.zeros(self.size))
 
 
 class Growth(NamedTuple):
-    depth: int
-    """How far it got before it ran out of room."""
     heavy: Nodes
-    """Those above the threshold at that depth: leaves, if it got to the end."""
+    """The last level above the threshold: the leaves, unless it ran out of room first."""
     light: Nodes
     """Children of heavy nodes that fell below the threshold, in order of depth."""
     light_ends: Ints
@@ -71,48 +89,32 @@ class Growth(NamedTuple):
     steps: int
 
 
-def grow(
-    tree: Tree, nodes: Nodes, depth: int, threshold: float, width: int, keep: float = 0.0
-) -> Growth:
-    """Expand `nodes`, which are at `depth`, until over `width` of one level pass the threshold.
+def grow(tree: Tree, nodes: Nodes, threshold: float, *, width: int, light: bool = True) -> Growth:
+    """Expand the nodes above the threshold, until a level has more than `width` of them.
 
-    Light nodes are kept if they are within `keep` of it.
+    With `light`, their other children are kept too.
     """
     words, count = nodes.codes.shape
-    heavy = Nodes(np.empty((words, 2 * width + 1), np.uint64), np.empty(2 * width + 1))
-    heavy.codes[:, :count], heavy.logs[:count] = nodes
-    room = (_LIGHT_PER_WIDTH if keep else 2) * width + 1
-    light = Nodes(np.empty((words, room), np.uint64), np.empty(room))
-    ends = np.zeros(len(tree.starts) + 1, np.int64)
-    scratch = np.empty((3, max(2 * width + 1, 256))), np.empty((3, 2 * width + 1), np.uint64)
-    limits = threshold, threshold - keep
-    depth, count, steps = _grow(tree, *heavy, depth, count, *limits, *light, ends, *scratch)
+    room = 2 * width + 1
+    codes, logs = np.empty((words, room), np.uint64), np.empty(room)
+    codes[:, :count], logs[:count] = nodes.codes, nodes.logs
+    light_room = _LIGHT_PER_WIDTH * width if light else room
+    light_codes, light_logs = np.empty((words, light_room), np.uint64), np.empty(light_room)
+    ends = np.zeros(tree.size + 1, np.int64)
+    depth, count, steps = _grow(
+        tree,
+        (codes, logs, nodes.depth, count),
+        (light_codes, light_logs, ends),
+        (threshold, threshold - _NEGLIGIBLE * light),
+        np.empty((3, max(room, 256))),
+        np.empty((3, room), np.uint64),
+    )
     return Growth(
-        depth=depth,
-        heavy=Nodes(heavy.codes[:, :count], heavy.logs[:count]),
-        light=Nodes(light.codes[:, : ends[depth]], light.logs[: ends[depth]]),
+        heavy=Nodes(codes[:, :count], logs[:count], depth),
+        light=Nodes(light_codes[:, : ends[depth]], light_logs[: ends[depth]], depth),
         light_ends=ends,
         steps=steps,
     )
-
-
-def beam(tree: Tree, nodes: Nodes, width: int, rng: Generator | None = None) -> Nodes:
-    """The leaves of a search that keeps to the `width` best nodes of each level.
-
-    With `rng`, they are kept by priority sampling (Duffield, Lund and Thorup), and the leaves'
-    weights add up to an unbiased estimate of Z.
-    """
-    depth = 0
-    while True:
-        check_deadline()
-        depth, nodes, *_ = grow(tree, nodes, depth, -np.inf, 2 * width)
-        if depth == len(tree.starts):
-            return nodes
-        priorities = nodes.logs + (rng.standard_exponential(len(nodes.logs)) if rng else 0)
-        ranked = np.argpartition(priorities, -width - 1)
-        nodes = nodes.take(ranked[-width:])
-        if rng:
-            np.maximum(nodes.logs, priorities[ranked[-width - 1]], out=nodes.logs)
 
 
 def walk(tree: Tree, growth: Growth, log_unit: float, rng: Generator) -> tuple[Sets, int]:
@@ -125,18 +127,62 @@ def walk(tree: Tree, growth: Growth, log_unit: float, rng: Generator) -> tuple[S
     running = np.exp(growth.light.logs - log_unit).cumsum()
     total = running[-1] if len(running) else 0.0
     starts = np.searchsorted(running, np.sort(rng.random(rng.poisson(total))) * total)
-    size, steps = len(tree.starts), 0
-    found = [np.zeros((0, size), dtype=bool)]
+    found, steps = [np.zeros((0, tree.size), dtype=bool)], 0
     scratch = np.empty((3, _WALKERS_AT_ONCE)), np.empty(_WALKERS_AT_ONCE, np.uint64)
     for first in range(0, len(starts), _WALKERS_AT_ONCE):
         check_deadline()
         batch = starts[first : first + _WALKERS_AT_ONCE]
-        walkers = growth.light.take(batch)._replace(logs=rng.standard_exponential(len(batch)))
+        walkers = growth.light.take(batch)
+        lives = rng.standard_exponential(len(batch))
         ends = np.searchsorted(batch, growth.light_ends)
-        count, taken = _walk(tree, *walkers, ends, rng, *scratch)
-        found.append(walkers.take(np.arange(count)).sets(size))
+        count, taken = _walk(tree, walkers.codes, lives, ends, rng, *scratch)
+        found.append(walkers.take(np.arange(count)).sets())
         steps += taken
     return np.concatenate(found), steps
+
+
+def beam(tree: Tree, width: int, rng: Generator | None = None) -> Nodes:
+    """The leaves of a search that cuts a level down to its `width` best nodes, once it has double.
+
+    With `rng` they are kept by priority sampling (Duffield, Lund and Thorup), and the leaves'
+    weights add up to an unbiased estimate of Z.
+    """
+    nodes = tree.root
+    while (
+        nodes := grow(tree, nodes, -np.inf, width=2 * width, light=False).heavy
+    ).depth < tree.size:
+        check_deadline()
+        priorities = nodes.logs + (rng.standard_exponential(len(nodes.logs)) if rng else 0)
+        ranked = np.argpartition(priorities, -width - 1)
+        nodes = nodes.take(ranked[-width:])
+        if rng:
+            np.maximum(nodes.logs, priorities[ranked[-width - 1]], out=nodes.logs)
+    return nodes
+
+
+def predicted_steps(tree: Tree, threshold: float) -> float:
+    """Of `grow` with no limit and then `walk`, by Knuth's estimate with a population of probes.
+
+    A node is kept with a chance that grows as a power of its bound, as its subtree roughly does.
+    How many it stands for rides down the tree in one more word of its code.
+    """
+    rng = np.random.default_rng(0)
+    nodes = tree.root._replace(codes=np.r_[tree.root.codes, np.ones((1, 1)).view(np.uint64)])
+    steps = 0.0
+    while nodes.depth < tree.size:
+        check_deadline()
+        counts = nodes.codes[-1].view(float)
+        if len(counts) > _PROBES:
+            heights = nodes.logs - threshold
+            shares = counts * np.exp(heights * min(0.5, _MOST_TILT / heights.max()))
+            chances = np.minimum(_PROBES * shares / shares.sum(), 1)
+            counts /= chances
+            nodes = nodes.take(np.flatnonzero(rng.random(len(chances)) < chances))
+        growth = grow(tree, nodes, threshold, width=2 * _PROBES)
+        walkers = growth.light.codes[-1].view(float) @ np.exp(growth.light.logs - threshold)
+        steps += growth.steps * nodes.codes[-1].view(float).mean() + _WALKER_LIFE * walkers
+        nodes = growth.heavy
+    return steps
 
 
 @kernel
@@ -174,18 +220,16 @@ def _level(
 @kernel
 def _grow(
     tree: Tree,
-    codes: Words,
-    logs: Floats,
-    depth: int,
-    count: int,
-    threshold: float,
-    negligible: float,
-    light_codes: Words,
-    light_logs: Floats,
-    light_ends: Ints,
+    heavy_nodes: tuple[Words, Floats, int, int],
+    light_nodes: tuple[Words, Floats, Ints],
+    limits: tuple[float, float],
     numbers: Floats,
     places: Words,
 ) -> tuple[int, int, int]:
+    """Each level overwrites the last. It gives the last depth and count, and its steps."""
+    codes, logs, depth, count = heavy_nodes
+    light_codes, light_logs, light_ends = light_nodes
+    threshold, negligible = limits
     table, means, parents = numbers[0], numbers[1], numbers[2]
     # A child's place is twice its parent's, plus its visit.
     heavy_places, light_places, old_word = places[0], places[1], places[2]
