@@ -1,31 +1,50 @@
-"""The crowd's choice beyond its visit rates: draws, pairs of sites, and whole sets."""
+"""The crowd's choice beyond its visit rates: draws, pairs of sites, and whole sets.
+
+A set's probability is the sum over types t of share_t exp(u_t(x)) / Z_t.
+"""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
-from qrgame.followers.crowd import Crowd, whole, within
+from qrgame.followers.crowd import EFFORT, Crowd, whole, within
 from qrgame.game.choice import ONE_CASE, ChoiceModel
 from qrgame.game.game import Game
 from qrgame.game.keys import Model, RewardsLike
 from qrgame.game.labels import read_sets
-from qrgame.oracle.queries import Oracle, Solver
+from qrgame.oracle.queries import Oracle
 from qrgame.results import Result, Table
-from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.runtime.seeds import stream
 from qrgame.samplers import xor
 from qrgame.samplers.base import Estimate, Sampler
+from qrgame.samplers.envelope import top
+from qrgame.samplers.exact import ExactSampler
 
 MAX_SAMPLE_CELLS = 500_000_000
 MAX_SITES_IN_PAIRS = 3000
 MAX_LIKELIEST = 10_000
 _EXACT_SECONDS = 10.0
 """Past this prediction, `fastest` counts pairs in draws."""
-_BATCH = 16384
+_LEAST_RATE = 1e-300
+"""Its inverse is still a float."""
+_DRAWS_AT_ONCE = 16384
+_UNSEEN = 1.5
+"""Twice this many draws' worth can go unseen one time in twenty."""
+_ANY_SIZE = -1
+_TIE = 1e-9
+_DEEPER = 4
+"""Each time that a type is asked again, it lists this many times as many sets."""
+_SPARSE_PAIRS_A_SITE = 8
+_SOLVER_SECONDS_A_SET = 0.05
+"""About, on sparse couplings. The envelope gets no longer than the solver would need."""
+_DENSE_SECONDS = 120.0
+"""On dense couplings the solver is a hundred times slower, so the envelope gets long."""
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -102,30 +121,24 @@ def pair_rates(
     *,
     sampler: str | Sampler = "fastest",
     seed: int = 0,
-    effort: int = 16384,
+    effort: int = EFFORT,
     time_limit: float | None = None,
 ) -> PairRates:
     """How often each two sites are visited together, and their covariance, at up to 3,000 sites.
 
-    Exact inference takes up to a pass for each site and type. Where that would take over ten
-    seconds and you have not named "exact", and with any other sampler, pairs are counted in
-    `effort` draws.
+    Exact inference takes a pass for each site and type. Where that would take over ten seconds and
+    you have not named "exact", and with any other sampler, pairs are counted in `effort` draws.
     """
     crowd = Crowd(game, rewards, sampler, seed, effort)
-    if (size := len(crowd.sites)) > MAX_SITES_IN_PAIRS:
+    if len(crowd.sites) > MAX_SITES_IN_PAIRS:
         raise InputError(f"pair_rates: takes up to {MAX_SITES_IN_PAIRS:,} sites; use `sample`")
-    rates, errors, effort = np.zeros((size, size)), np.zeros((size, size)), crowd.effort
     with within(time_limit):
         if _soon_exact(cases := crowd.by_case()):
             crowd = cases
-            for number, share in enumerate(crowd.shares):
-                rates += share * _exact_pairs(crowd, number)
+            rates = _exact_pairs(crowd)
+            errors = np.zeros_like(rates)
         else:
-            for done in range(0, effort, _BATCH):
-                sets = crowd.draw(min(_BATCH, effort - done), stream(seed, done)).astype(np.float32)
-                rates += (sets.T @ sets).astype(float) / effort
-            errors = np.hypot(np.sqrt((rates * (1 - rates)).clip(0) / effort), 1.5 / effort)
-            crowd.provenance.weaken("bounded")
+            rates, errors = _counted_pairs(crowd)
     return PairRates(
         **crowd.summary(),
         pair_rates=rates,
@@ -136,43 +149,43 @@ def pair_rates(
 
 def _soon_exact(crowd: Crowd) -> bool:
     selector, rng = crowd.selector, stream(crowd.seed)
-    if any(selector.choose(model, rng).sampler.name != "exact" for model in crowd.models):
+    chosen = (selector.choose(model, rng).sampler for model in crowd.models)
+    if not all(isinstance(each, ExactSampler) for each in chosen):
         return False
-    seconds = (len(_needing_a_pass(model)) * selector.cost(model, rng) for model in crowd.models)
-    return selector.name == "exact" or sum(seconds) < _EXACT_SECONDS
+    named = not selector.candidates
+    return named or len(crowd.sites) * crowd.cost() < _EXACT_SECONDS
 
 
-def _exact_pairs(crowd: Crowd, number: int) -> Floats:
-    """Pair rates from visit rates, which keeps the graph and constraints, and so the plan.
+def _exact_pairs(crowd: Crowd) -> Floats:
+    """From visit rates alone, which keeps the graph and the constraints, and so the plan.
 
-    If two sites can swap places in any set, (p_i - p_ij) / (p_j - p_ij) is exp(u_i - u_j). Any
-    other site i takes a pass: with its odds times 1 + 1 / p_i, p_j becomes (p_j + p_ij / p_i) / 2.
+    With site i's odds times 1 + 1 / p_i, each p_j becomes (p_j + p_ij / p_i) / 2.
     """
-    model = crowd.models[number]
-    alone = crowd.estimate(number, model).visit_rates
-    with np.errstate(all="ignore"):
-        pairs = alone + (alone - alone[:, None]) / np.expm1(model.linear[:, None] - model.linear)
-    pairs = np.where(model.linear[:, None] > model.linear, pairs, pairs.T)
-    for site in _needing_a_pass(model):
-        pairs[site] = 0
-        if alone[site] > 1e-300:
+    rates = np.zeros((len(crowd.sites),) * 2)
+    for number, (share, model) in enumerate(zip(crowd.shares, crowd.models, strict=True)):
+        alone = crowd.estimate(number, model).visit_rates
+        pairs = np.zeros_like(rates)
+        for site in np.flatnonzero(alone > _LEAST_RATE):
             parameters = model.parameters.copy()
             parameters[site] += np.log1p(1 / alone[site])
             tilted = crowd.estimate(number, model.with_parameters(parameters)).visit_rates
             pairs[site] = alone[site] * (2 * tilted - alone)
-        pairs[:, site] = pairs[site]
-    np.fill_diagonal(pairs, alone)
-    return pairs.clip(0, np.minimum.outer(alone, alone))
+        pairs = ((pairs + pairs.T) / 2).clip(0, np.minimum.outer(alone, alone))
+        np.fill_diagonal(pairs, alone)
+        rates += share * pairs
+    return rates
 
 
-def _needing_a_pass(model: ChoiceModel) -> Ints:
-    """All sites but the most that can swap places, and whose utilities are not all but equal."""
-    _, kinds = np.unique(model.constraints.weights.T, axis=0, return_inverse=True)
-    free = (kinds == np.bincount(kinds).argmax()) & (model.constraints.route is None)
-    free[model.graph.pairs[model.couplings != 0]] = False
-    ranked = np.flatnonzero(free)[np.argsort(model.linear[free])]
-    free[ranked[1:][np.diff(model.linear[ranked]) < 1e-4]] = False
-    return np.flatnonzero(~free)
+def _counted_pairs(crowd: Crowd) -> tuple[Floats, Floats]:
+    """The rates in `effort` draws, and their standard errors."""
+    rates = np.zeros((len(crowd.sites),) * 2)
+    for done in range(0, crowd.effort, _DRAWS_AT_ONCE):
+        count = min(_DRAWS_AT_ONCE, crowd.effort - done)
+        sets = crowd.draw(count, stream(crowd.seed, done)).astype(np.float32)
+        rates += sets.T @ sets
+    rates /= crowd.effort
+    crowd.provenance.weaken("bounded")
+    return rates, np.hypot(np.sqrt(rates * (1 - rates) / crowd.effort), _UNSEEN / crowd.effort)
 
 
 def log_probability(
@@ -182,7 +195,7 @@ def log_probability(
     *,
     sampler: str | Sampler = "fastest",
     seed: int = 0,
-    effort: int = 16384,
+    effort: int = EFFORT,
     time_limit: float | None = None,
 ) -> SetProbabilities:
     """The log-probability that a follower from the crowd chooses each of these sets.
@@ -196,7 +209,9 @@ def log_probability(
         logs, errors = _mixture(crowd, _normalised(crowd), chosen)
         if crowd.models[0].constraints.custom is not None:
             block = replace(crowd.constraints, route=None, cases=ONE_CASE)
-            oracle = Oracle(_solver(crowd), replace(crowd.models[0], constraints=block))
+            oracle = Oracle(
+                crowd.selector.oracle.solver, replace(crowd.models[0], constraints=block)
+            )
             logs[~oracle.allow(chosen)] = -np.inf
             crowd.provenance.add(milp_solves=oracle.solves)
     return SetProbabilities(
@@ -211,13 +226,13 @@ def likeliest(
     *,
     sampler: str | Sampler = "fastest",
     seed: int = 0,
-    effort: int = 16384,
+    effort: int = EFFORT,
     time_limit: float | None = None,
 ) -> SetProbabilities:
     """The crowd's k likeliest sets, best first, or all the allowed sets if there are fewer.
 
-    The MILP oracle proves each type's best sets. The sampler gives log Z, on which the
-    probabilities rest, and with several types their order too.
+    Each type's best sets are proved by the envelope, or else by the MILP solver. The sampler gives
+    log Z, on which the probabilities rest, and with several types their order too.
     """
     crowd = Crowd(game, rewards, sampler, seed, effort).by_case()
     k = whole(k, "k", 1, MAX_LIKELIEST)
@@ -226,44 +241,67 @@ def likeliest(
         sets = _candidates(crowd, estimates, k)
         logs, errors = _mixture(crowd, estimates, sets)
     best = np.argsort(-logs, kind="stable")[:k]
-    found: Any = {"log_probability": logs[best], "log_probability_errors": errors[best]}
-    return SetProbabilities(**crowd.summary(), sets=sets[best], **found)
+    return SetProbabilities(
+        **crowd.summary(),
+        sets=sets[best],
+        log_probability=logs[best],
+        log_probability_errors=errors[best],
+    )
 
 
 def _candidates(crowd: Crowd, estimates: list[Estimate], k: int) -> Sets:
     """List more of the types' best sets until no other set can be among the crowd's best k.
 
-    A set has one size, so only that size's types, and those of any size, add to its probability.
+    This is Fagin's threshold algorithm. A set has one size, so only that size's types, and those of
+    any size, add to its probability.
     """
-    models, sets = crowd.models, np.zeros((0, len(crowd.sites)), dtype=bool)
-    extra = [m.constraints.lower[len(crowd.constraints.lower) :] for m in models]
-    sizes = np.array([int(row[0]) if len(row) else -1 for row in extra])
+    models = crowd.models
+    sizes = np.array([_given_size(model) for model in models])
+    groups = [(sizes == size) | (sizes == _ANY_SIZE) for size in np.unique(sizes)]
     scales = np.log(crowd.shares) - np.array([each.log_partition for each in estimates])
     # The most that each type adds to the log-probability of a set that it has not listed.
-    tails = scales + [_most_utility(*each) for each in zip(models, sizes, strict=True)]
-    groups, depths = [(sizes == s) | (sizes < 0) for s in np.unique(sizes)], 0 * sizes
+    tails = scales + [_most_utility(model) for model in models]
+    listed = [0] * len(models)
+    sets = np.zeros((0, len(crowd.sites)), dtype=bool)
     while True:
+        logs, _ = _mixture(crowd, estimates, sets)
+        kth = np.sort(logs)[-k] if len(logs) >= k else -np.inf
         group = max(groups, key=lambda each: np.logaddexp.reduce(tails[each]))
-        ranked = np.sort(np.append(_mixture(crowd, estimates, sets)[0], np.full(k, -np.inf)))
-        if ranked[-k] >= np.logaddexp.reduce(tails[group]) - 1e-9:
+        if kth >= np.logaddexp.reduce(tails[group]) - _TIE:
             return sets
         number = int(np.where(group, tails, -np.inf).argmax())
-        depths[number] = depth = max(k, 4 * int(depths[number]))
-        if depth > 4 * MAX_LIKELIEST:
+        listed[number] = max(k, _DEEPER * listed[number])
+        if listed[number] > _DEEPER * MAX_LIKELIEST:
             raise OutOfReach("the types share too many likely sets to rank; ask for each alone")
-        found, solves = xor.likeliest(models[number], depth, _solver(crowd), stream(crowd.seed))
-        crowd.provenance.add(milp_solves=solves)
-        last = models[number].utility(found[-1:])[0] if len(found) == depth else -np.inf
-        tails[number], sets = scales[number] + last, np.unique(np.r_[sets, found], axis=0)
+        found = _best_sets(crowd, models[number], listed[number])
+        sets = np.unique(np.r_[sets, found], axis=0)
+        if len(found) < listed[number]:
+            tails[number] = -np.inf
+        else:
+            tails[number] = scales[number] + models[number].utility(found[-1:])[0]
 
 
-def _most_utility(model: ChoiceModel, size: int) -> float:
-    linear = model.linear.clip(0) if size < 0 else np.sort(model.linear)[::-1][:size]
+def _best_sets(crowd: Crowd, model: ChoiceModel, k: int) -> Sets:
+    """Only the solver sees routes and custom constraints. It is good on sparse couplings too."""
+    if model.constraints.route is None and model.constraints.custom is None:
+        sparse = len(model.couplings) <= _SPARSE_PAIRS_A_SITE * model.size
+        seconds = 1 + k * _SOLVER_SECONDS_A_SET if sparse else _DENSE_SECONDS
+        with suppress(OutOfReach):
+            return top.likeliest(model, k, most_seconds=seconds)
+    sets, solves = xor.likeliest(model, k, crowd.selector.oracle.solver, stream(crowd.seed))
+    crowd.provenance.add(milp_solves=solves)
+    return sets
+
+
+def _given_size(model: ChoiceModel) -> int:
+    sizes = model.constraints.cases.sizes
+    return _ANY_SIZE if sizes is None else int(sizes[0])
+
+
+def _most_utility(model: ChoiceModel) -> float:
+    size = _given_size(model)
+    linear = model.linear.clip(0) if size == _ANY_SIZE else np.sort(model.linear)[::-1][:size]
     return float(model.offset + linear.sum() + model.couplings.clip(0).sum())
-
-
-def _solver(crowd: Crowd) -> Solver:
-    return getattr(crowd.selector.samplers["xor"], "solver", Solver())
 
 
 def _normalised(crowd: Crowd) -> list[Estimate]:
@@ -274,14 +312,19 @@ def _normalised(crowd: Crowd) -> list[Estimate]:
 
 
 def _mixture(crowd: Crowd, estimates: list[Estimate], sets: Sets) -> tuple[Floats, Floats]:
-    """Each type's error in log Z counts by the chance that the set came from that type."""
-    total, squares = np.full((2, len(sets)), -np.inf)
-    for share, model, found in zip(crowd.shares, crowd.models, estimates, strict=True):
+    """The sets' log-probabilities, and their standard errors.
+
+    Each type's error in log Z counts by the chance that the set came from that type.
+    """
+    log_total = np.full(len(sets), -np.inf)
+    log_variance = np.full(len(sets), -np.inf)
+    for share, model, estimate in zip(crowd.shares, crowd.models, estimates, strict=True):
         check_deadline()
-        logs = np.log(share) + model.utility(sets) - found.log_partition
+        logs = np.log(share) + model.utility(sets) - estimate.log_partition
         logs[~model.constraints.allow(sets)] = -np.inf
-        total = np.logaddexp(total, logs)
-        if found.log_partition_error != 0:
-            with np.errstate(invalid="ignore"):
-                squares = np.logaddexp(squares, 2 * (logs + np.log(found.log_partition_error)))
-    return total, np.exp(squares / 2 - np.where(np.isinf(total), 0, total))
+        log_total = np.logaddexp(log_total, logs)
+        if estimate.log_partition_error != 0:
+            with np.errstate(invalid="ignore"):  # an unknown error is NaN
+                log_error = logs + np.log(estimate.log_partition_error)
+                log_variance = np.logaddexp(log_variance, 2 * log_error)
+    return log_total, np.exp(log_variance / 2 - np.where(np.isinf(log_total), 0, log_total))

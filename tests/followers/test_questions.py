@@ -60,12 +60,21 @@ def test_the_likeliest_sets_of_a_mixed_crowd(seed, k):
     assert np.exp(found.log_probability) == pytest.approx(chances[best])
 
 
+def test_the_solver_ranks_what_the_envelope_cannot():
+    """Every set of a flat model ties. A dense model of 64 sites needs no solver."""
+    flat = qrgame.likeliest(Game(sites=range(30), follower={}), 3)
+    assert flat.milp_solves > 0 and len(set(flat.names)) == 3
+    dense = qrgame.likeliest(qrgame.generate("benchmark", 64), 50, effort=1000)
+    assert dense.milp_solves == 0 and (np.diff(dense.log_probability) <= 0).all()
+    assert 0.5 < np.exp(dense.log_probability).sum() <= 1 + 1e-9
+
+
 def test_the_crowds_favourite_may_be_no_types():
     followers = [{"share": 1, "utility": u, "sizes": [0, 1]} for u in ([1, 0.9, -9], [-9, 0.9, 1])]
     assert qrgame.likeliest(Game(sites=list("abc"), followers=followers), 1).names == [("b",)]
 
 
-@pytest.mark.parametrize("sampler", ["perfect", "xor"])
+@pytest.mark.parametrize("sampler", ["perfect", "envelope", "xor"])
 def test_sampled_answers_lie_within_their_errors(sampler):
     game, rewards, chances = crowd(2, sizes=False, rows=False)
     how = {"sampler": sampler, "effort": 4096}
@@ -89,7 +98,7 @@ def test_pair_rates_stay_exact_on_a_long_chain():
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_pair_rates_of_sites_that_can_swap_places(seed):
+def test_exact_pair_rates_at_the_extremes(seed):
     """Among them are ties, a closed site, a coupled pair and utilities far apart."""
     rng = np.random.default_rng(seed)
     utility = rng.normal(0, 2 if seed % 2 else 15, 6).round() + rng.choice([0, 1e-9, 2e-4], 6)

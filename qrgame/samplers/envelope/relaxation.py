@@ -72,10 +72,14 @@ def _descend(
 ) -> tuple[Floats, Envelope]:
     """The multipliers that gave the lowest bound, and their envelope."""
     slopes = terms.means(envelope)
-    # Repulsion inflates every set that has a repelling pair, so it must promise much.
-    movable = np.append(np.ones(len(slopes) - 1), slopes[-1] < -_LEAST_REPULSION_SLOPE)
+    # Repulsion inflates every set that has a repelling pair. So it must promise much, and the set
+    # nearest to the centre must have none.
+    central = np.flatnonzero(envelope.centre > 0)
+    repelled = terms.repulsion[np.ix_(central, central)].any()
+    movable = np.ones(len(slopes))
+    movable[-1] = slopes[-1] < -_LEAST_REPULSION_SLOPE and not repelled
     bounds, best = [envelope.log_bound], (multipliers, envelope)
-    length = max(float(np.median(envelope.diagonal)), 1.0)  # multipliers scale as utilities do
+    length = max(float(np.median(envelope.diagonal)) / 4, 1.0)  # multipliers scale with u
     for _ in range(_MOST_STEPS):
         move = np.maximum(-length * slopes, -multipliers) * movable
         if -move @ slopes < _LEAST_GAIN:

@@ -18,8 +18,6 @@ from qrgame.samplers.envelope.relaxation import MAX_UTILITY, Relaxation, relax
 from qrgame.samplers.envelope.tree import STEP_SECONDS, beam, grow
 
 _MOST_SITES = 2000
-_MOST_SECONDS = 60.0
-"""By operation counts."""
 _MOST_TIES = 100_000
 """For the last place. No bound can tell them apart, so each must be listed."""
 _ROUNDING = 1e-4
@@ -34,10 +32,11 @@ _WIDER = 4
 """Than a sampler's tree, which must pay for walkers too."""
 
 
-def likeliest(model: ChoiceModel, k: int) -> Sets:
+def likeliest(model: ChoiceModel, k: int, most_seconds: float = 60.0) -> Sets:
     """The k best sets that meet the linear rows, best first, or all of them if there are fewer.
 
-    Routes and custom constraints are not looked at.
+    Routes and custom constraints are not looked at. It gives up once it has counted, or can
+    foresee, `most_seconds` of work.
     """
     if model.size > _MOST_SITES:
         raise OutOfReach(f"envelope ranks the sets of at most {_MOST_SITES:,} sites")
@@ -56,24 +55,24 @@ def likeliest(model: ChoiceModel, k: int) -> Sets:
     if 0 < (gap := root.envelope.peak - floor) < math.inf:
         growth = min(_GAP_PER_SITE * model.size / gap, largest / scale)
         relaxation, floor = relaxed(growth * scale), growth * floor
-    sets = _branch_and_bound(relaxation, k, floor)
+    sets = _branch_and_bound(relaxation, k, floor, most_seconds)
     return sets[np.argsort(-model.utility(sets), kind="stable")[:k]]
 
 
-def _branch_and_bound(relaxation: Relaxation, k: int, floor: float) -> Sets:
+def _branch_and_bound(relaxation: Relaxation, k: int, floor: float, most_seconds: float) -> Sets:
     """The sets that are above the floor and as good as the k-th best, to within rounding."""
     sets, utilities = np.zeros((0, len(relaxation.diagonal)), dtype=bool), np.zeros(0)
     cells, seconds = [Cell.whole(relaxation)], 0.0
     while cells:
         check_deadline()
-        if seconds > _MOST_SECONDS or len(sets) > k + _MOST_TIES:
+        if seconds > most_seconds or len(sets) > k + _MOST_TIES:
             raise OutOfReach(_TOO_MANY)
         fitted = cells.pop().fitted(relaxation, floor)
         tree, width = fitted.tree.of_maxima(), _WIDER * max(fitted.width, k)
         growth = grow(tree, tree.root, floor - _ROUNDING, width=width, light=False)
         seconds += fitted.seconds + growth.steps * STEP_SECONDS
         if growth.heavy.depth < fitted.size:
-            if not fitted.fixed.any() and fitted.predicted_seconds(floor) > _MOST_SECONDS:
+            if not fitted.fixed.any() and fitted.predicted_seconds(floor) > most_seconds:
                 raise OutOfReach(_TOO_MANY)
             cells += fitted.split()
         elif len(growth.heavy.logs):
