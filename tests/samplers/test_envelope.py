@@ -29,12 +29,18 @@ def visiting(model, least, most):
     return replace(model, constraints=rows)
 
 
-@pytest.fixture(params=["whole", "split"])
-def splitting(request, monkeypatch):
+@pytest.fixture
+def split(monkeypatch):
     """Narrow trees and short jobs make a small model take the path of a hard one."""
+    monkeypatch.setattr(cells.Fitted, "width", 32)
+    monkeypatch.setattr(pool, "_MOST_SPARE", 0)
+    monkeypatch.setattr(pool, "_JOB_SECONDS", 1e-3)
+
+
+@pytest.fixture(params=["whole", "split"])
+def splitting(request):
     if request.param == "split":
-        monkeypatch.setattr(cells.Fitted, "width", 32)
-        monkeypatch.setattr(pool, "_JOB_SECONDS", 1e-3)
+        request.getfixturevalue("split")
 
 
 MODELS = {
@@ -114,9 +120,7 @@ def test_psi_is_the_most_that_a_site_can_add():
     assert slack.min() >= 0 and slack.max() < 1e-7
 
 
-def test_workers_change_nothing(monkeypatch):
-    monkeypatch.setattr(cells.Fitted, "width", 64)
-    monkeypatch.setattr(pool, "_JOB_SECONDS", 1e-3)
+def test_workers_change_nothing(split):
     model, jobs = random_model(0, 30, density=1.0, strength=0.5), count()
 
     class Counting(ThreadPoolExecutor):
@@ -143,6 +147,7 @@ def test_rival_tours_are_told_apart_at_any_length():
     estimate = EnvelopeSampler().estimate(game.target, 1000, rng())
     assert estimate.log_partition == pytest.approx(32 + np.log(3), abs=0.01)
     assert estimate.visit_rates == pytest.approx(1 / 3, abs=0.01)
+    assert likeliest(game.target, 3).sum(axis=1).tolist() == [30, 30, 30]
 
 
 def test_rows_that_only_together_forbid_everything():
@@ -166,12 +171,10 @@ def test_refusals_name_their_cause(model, cause):
         EnvelopeSampler().cost(model, rng())
 
 
-def test_a_run_gives_up_by_counted_work_and_heeds_the_deadline(monkeypatch):
+def test_a_run_gives_up_by_counted_work_and_heeds_the_deadline(split, monkeypatch):
     model = random_model(0, 90, density=1.0, strength=1.0)
     with pytest.raises(OutOfTime), time_limit(0):
         EnvelopeSampler().estimate(model, 1000, rng())
-    monkeypatch.setattr(cells.Fitted, "width", 32)
-    monkeypatch.setattr(pool, "_JOB_SECONDS", 1e-3)
     monkeypatch.setattr(pool, "_MOST_SECONDS", 0.02)
     monkeypatch.setattr(pool, "predicted_seconds", lambda *_: 0.0)
     with pytest.raises(OutOfReach, match="too strong"):

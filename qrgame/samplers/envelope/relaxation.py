@@ -43,6 +43,12 @@ class Relaxation:
     diagonal: Floats
     """Fitted to it."""
 
+    def scaled(self, factor: float) -> "Relaxation":
+        """That of `factor` times the utility."""
+        spins = Spins._make(factor * part for part in self.spins)
+        added = None if self.added is None else factor * self.added
+        return Relaxation(self.rows, spins, added, factor * self.diagonal)
+
     def allowed(self, sets: Sets, logs: Floats) -> tuple[Sets, Floats]:
         """The sets that meet the rows; and their `logs`, less what the relaxation added."""
         if len(self.rows.lower):

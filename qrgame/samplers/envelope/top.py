@@ -43,18 +43,15 @@ def likeliest(model: ChoiceModel, k: int, most_seconds: float = 60.0) -> Sets:
     sizes = np.abs(model.linear) + np.abs(model.coupling_matrix()).sum(axis=1) / 2
     sizes = sizes[sizes > 0] if sizes.any() else np.ones(1)
     largest = MAX_UTILITY / 2 / sizes.sum()
-
-    def relaxed(scale: float) -> Relaxation:
-        return relax(ChoiceModel(model.graph, scale * model.parameters, model.constraints))
-
     scale = min(_FIRST_SCALE / np.median(sizes), largest)
-    relaxation = relaxed(scale)
+    relaxation = relax(ChoiceModel(model.graph, scale * model.parameters, model.constraints))
     root = Cell.whole(relaxation).fitted(relaxation)
     leaves = beam(root.tree.of_maxima(), width=max(k, _LEAST_BEAM))
     floor = _kth(root.allowed(leaves.sets(), leaves.logs)[1], k)
     if 0 < (gap := root.envelope.peak - floor) < math.inf:
         growth = min(_GAP_PER_SITE * model.size / gap, largest / scale)
-        relaxation, floor = relaxed(growth * scale), growth * floor
+        relaxation = relaxation.scaled(growth)
+        floor *= growth
     sets = _branch_and_bound(relaxation, k, floor, most_seconds)
     return sets[np.argsort(-model.utility(sets), kind="stable")[:k]]
 
@@ -72,7 +69,8 @@ def _branch_and_bound(relaxation: Relaxation, k: int, floor: float, most_seconds
         growth = grow(tree, tree.root, floor - _ROUNDING, width=width, light=False)
         seconds += fitted.seconds + growth.steps * STEP_SECONDS
         if growth.heavy.depth < fitted.size:
-            if not fitted.fixed.any() and fitted.predicted_seconds(floor) > most_seconds:
+            foreseeable = not fitted.fixed.any() and floor > -math.inf
+            if foreseeable and fitted.predicted_seconds(floor) > most_seconds:
                 raise OutOfReach(_TOO_MANY)
             cells += fitted.split()
         elif len(growth.heavy.logs):
