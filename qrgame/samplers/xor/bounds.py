@@ -54,4 +54,4 @@ def hashed_bound(weigh: Callable[[float, float], float], low: float, high: float
     # The weight has mean and variance at most Z, in its units. Solve Cantelli for the root of Z.
     reach = math.sqrt(1 / BOUND_RISK - 1)
     root = (math.sqrt(reach**2 + 4 * weight) - reach) / 2
-    return tau + 2 * math.log(root) if root > 0 else -math.inf
+    return max(tau + 2 * math.log(root), low) if root > 0 else low

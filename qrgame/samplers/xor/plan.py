@@ -25,13 +25,15 @@ _SCANNED_BITS = 28
 _QUICK_SCAN_BITS = 24
 """Pools are made larger than delta needs only while their cells stay this small."""
 _MOST_TOP_SETS = 1 << 16
+_QUICK_TOP_SETS = 1 << 13
+"""So many are listed in a few hundredths of a second."""
 _LONGER = 16
 """A list of top sets that is too short is made this many times as long."""
 _FLAT = 0.2
 """With this share of Z unlisted, the top sets are too loose a lower bound on it."""
-_QUERY_SECONDS = 0.01
+_QUERY_SECONDS = 0.02
 """On such a cell of a small core. The rows, and so the time, grow with the square of its size."""
-_SOLVER_PATIENCE_SECONDS = 0.25
+_SOLVER_PATIENCE_SECONDS = 1.0
 """A call that is predicted to take the solver longer is scanned, if it may be."""
 _SCAN_SECONDS = 3e-4
 _POINT_SECONDS = 4e-9
@@ -67,16 +69,17 @@ class Plan:
         return replace(self, hashing=_scanned_if_small(self.hashing))
 
 
-def first_plan(core: Core, mu: float) -> Plan:
-    """The plan on the top sets that are known already, with no further work."""
-    return _plan(core, core.top, mu, core.top.log_weight)
+def rough_plan(core: Core, mu: float) -> Plan:
+    """A plan to predict the time by. It takes no query, and no long search."""
+    top = _long_enough(core, mu, worth=1, most=_QUICK_TOP_SETS)
+    return _plan(core, top, mu, top.log_weight)
 
 
 def make_plan(
     core: Core, mu: float, *, worth: float, pools: int, may_scan: bool, rng: Generator
 ) -> Plan:
     """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap."""
-    top = _long_enough(core, mu, worth)
+    top = _long_enough(core, mu, worth, most=_MOST_TOP_SETS)
     may_scan = may_scan and _scannable(core)
     log_lower = top.log_weight
     if top.unlisted_share > _FLAT:
@@ -114,15 +117,15 @@ def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
     )
 
 
-def _long_enough(core: Core, mu: float, worth: float) -> TopSets:
+def _long_enough(core: Core, mu: float, worth: float, most: int) -> TopSets:
     """More top sets leave less weight to hash, and a smaller cell to find it in."""
     top = core.top
     count = len(top)
-    while math.isfinite(top.floor) and count < _MOST_TOP_SETS:
+    while math.isfinite(top.floor) and count < most:
         cell_bits = Hashing(core.model, top, top.log_weight - math.log(mu)).cell_bits
         if cell_bits <= _EASY_BITS and top.most_unlisted * worth <= 1:
             break
-        count = min(count * _LONGER, _MOST_TOP_SETS)
+        count = min(count * _LONGER, most)
         try:
             top = proved_top_sets(core.oracle, count)
         except OutOfReach:

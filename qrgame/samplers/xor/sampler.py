@@ -20,7 +20,7 @@ from qrgame.samplers.xor.bounds import delta_of, least_mu
 from qrgame.samplers.xor.core import Core, choose_core
 from qrgame.samplers.xor.estimation import estimate_from
 from qrgame.samplers.xor.listing import Allowed, allowed_sets
-from qrgame.samplers.xor.plan import Plan, first_plan, make_plan
+from qrgame.samplers.xor.plan import Plan, rough_plan, make_plan
 from qrgame.samplers.xor.pool import LN2, Pool, list_pool
 
 MOST_SITES = 2000
@@ -89,7 +89,9 @@ class XorSampler:
         if constraints.custom or constraints.route or model.size > _TRIED_SITES:
             return _LONGEST_SECONDS
         core = self._core(Oracle(self.solver, model), rng, most=_TRIED_CORE)
-        plan = first_plan(core, self._mu(core, _COST_EFFORT))
+        if not len(core.top):
+            raise OutOfReach("no search finds the best sets, so each would cost a query")
+        plan = rough_plan(core, self._mu(core, _COST_EFFORT))
         if not self.every_cell:
             plan = plan.scanned_if_quicker()
         seconds = _SETUP_SECONDS + _CUBE_SECONDS * model.size**3 + plan.seconds
