@@ -72,7 +72,7 @@ def test_delta_holds_for_the_smallest_pools_with_nothing_listed(request, monkeyp
         top = replace(core.top, sets=core.top.sets[-1:], utilities=core.top.utilities[-1:])
         tau = core.top.log_weight - math.log(mu)
         hashing = Hashing(core.model, replace(top, floor=math.inf), tau, by_scan=True)
-        return Plan(hashing, mu, core.top.log_weight)
+        return Plan(hashing, mu, core.top.log_weight, by_pilot=True)
 
     if rejecting:
         request.getfixturevalue("core_of_three")

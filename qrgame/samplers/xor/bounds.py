@@ -17,11 +17,18 @@ def gamma_of(mu: float) -> float:
     return 1 / (1 + mu / 4)
 
 
-def delta_of(mu: float, *, rejecting: bool) -> float:
-    """The most by which a draw's probability can be off. Rejection compounds the two sides."""
-    success = 1 - gamma_of(mu)
-    below = (1 + 1 / mu) / success**2
-    above = (1 + 2 / mu) / success
+def delta_of(mu: float, *, rejecting: bool, may_fail: bool = True) -> float:
+    """The most by which a draw's probability can be off. Rejection compounds the two sides.
+
+    No pool can fail where the sets that are always in it weigh (1 - 1 / mu) Z_lo.
+    """
+    if may_fail:
+        success = 1 - gamma_of(mu)
+        below = (1 + 1 / mu) / success**2
+        above = (1 + 2 / mu) / success
+    else:
+        below = 1 + 1 / mu
+        above = 1 + 1 / (mu - 1)
     return below * above if rejecting else max(below, above)
 
 

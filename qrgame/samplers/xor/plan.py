@@ -11,7 +11,7 @@ import numpy as np
 from numpy.random import Generator
 
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
-from qrgame.samplers.xor.bounds import BOUND_RISK, hashed_bound
+from qrgame.samplers.xor.bounds import hashed_bound
 from qrgame.samplers.xor.core import SMALL_CORE, Core, proved_top_sets
 from qrgame.samplers.xor.pool import LN2, Hashing, Overflow, list_pool
 from qrgame.samplers.xor.top import TopSets
@@ -44,8 +44,9 @@ class Plan:
     hashing: Hashing
     mu: float
     log_lower: float
-    """At most log Z, but for `risk`. A pool that weighs less than half as much fails."""
-    risk: float = 0.0
+    """At most log Z, but for a pilot's error. A pool that weighs less than half as much fails."""
+    by_pilot: bool = False
+    """Whether `log_lower` comes from pools. Otherwise it is the weight of the known sets."""
     hashed_share: float = 0.0
     """A guess at the share of Z that is not in the top sets."""
     most_hashed: float = 0.0
@@ -94,7 +95,7 @@ def make_plan(
         plan = plan.scanned_if_quicker(pools)
     if plan.hashing.cell_bits > _SCANNED_BITS and not core.model.constraints:
         raise _too_large(plan.hashing)
-    return replace(plan, risk=BOUND_RISK if log_lower > top.log_weight else 0.0)
+    return replace(plan, by_pilot=log_lower > top.log_weight)
 
 
 def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:

@@ -16,11 +16,11 @@ from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError, OutOfReach
 from qrgame.runtime.workers import run_all
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.xor.bounds import delta_of, least_mu
+from qrgame.samplers.xor.bounds import BOUND_RISK, delta_of, least_mu
 from qrgame.samplers.xor.core import Core, choose_core
 from qrgame.samplers.xor.estimation import estimate_from
 from qrgame.samplers.xor.listing import Allowed, allowed_sets
-from qrgame.samplers.xor.plan import Plan, rough_plan, make_plan
+from qrgame.samplers.xor.plan import Plan, make_plan, rough_plan
 from qrgame.samplers.xor.pool import LN2, Pool, list_pool
 
 MOST_SITES = 2000
@@ -174,11 +174,13 @@ def _list_pools(oracle: Oracle, plan: Plan, seeds: list[int]) -> tuple[list[Pool
 
 
 def _provenance(core: Core, plan: Plan) -> dict[str, Any]:
+    hashed = not plan.hashing.top.complete
+    delta = delta_of(plan.mu, rejecting=core.rejecting, may_fail=plan.by_pilot)
     return {
         "guarantee": "bounded",
-        "delta": delta_of(plan.mu, rejecting=core.rejecting),
-        "risk": plan.risk,
-        "hashed_sites": 0 if plan.hashing.top.complete else core.model.size,
+        "delta": delta if hashed else 1.0,
+        "risk": BOUND_RISK if plan.by_pilot else 0.0,
+        "hashed_sites": core.model.size if hashed else 0,
         **asdict(core.oracle.tally),
     }
 
