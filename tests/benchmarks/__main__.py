@@ -24,12 +24,12 @@ from tests.benchmarks import (
 )
 
 AGAINST_PEERS = [
-    *(oracle.paws, oracle.tuning, inference.exact, inference.gibbs, solving.whole),
+    *(oracle.paws, inference.exact, inference.gibbs, solving.whole),
     *(diagrams.paths, diagrams.wide, leaders.slsqp, networks.trips),
 ]
 OTHERS = [
-    *(oracle.custom, oracle.paper_steps),
-    *(oracle.reach, oracle.drift, commands.defaults, commands.workers, commands.scaling),
+    *(oracle.custom, oracle.block, oracle.table1, oracle.algorithm2),
+    *(commands.defaults, commands.workers, commands.scaling),
     *(learning.recreation, learning.retail, learning.interval, learning.planning),
     *(learning.hidden, learning.many_schemes, learning.large),
     *(crowds.seasons, crowds.spring, crowds.weekly, crowds.county),

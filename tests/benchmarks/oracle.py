@@ -1,67 +1,76 @@
-"""XOR-sampling: against PAWS, against an untuned solver, and how far it reaches."""
+"""XOR-sampling: against PAWS, at the paper's sizes, and under custom constraints."""
 
 import os
-import resource
 import subprocess
 import sys
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
+import pyomo.environ as pyo
 
 import qrgame
-from qrgame.models.solvers import ANY_GAP, DIALECTS
-from qrgame.oracle.queries import Oracle
-from qrgame.paper.algorithms import PaperSgd
-from qrgame.runtime.deadline import time_limit
-from qrgame.runtime.errors import OutOfTime
-from qrgame.samplers.xor.parities import Parities
-from tests.benchmarks.timing import dense_model, report, starting_model, timed
+from tests.benchmarks.timing import report, starting_model, timed
 
-ONE_POOL = qrgame.XorSampler(delta=1.31, gamma=0.2, pool_per_draw=True)  # mu = 32
-
-
-def one_pool(sampler, model, seed):
-    return timed(lambda: sampler.draw(model, 1, np.random.default_rng(seed)))
+PAPER_SECONDS = {2: 148, 4: 155, 8: 196, 16: 302, 32: 699, 64: 8476}
+"""XOR-Game's column of the paper's Table 1."""
 
 
 def paws(arguments):
-    """Seconds for rates to 0.02. PAWS's are projected from its time for a few draws."""
-    seed, drawn = arguments.seed, 12
+    """Seconds for rates to 0.02, with every cell a MILP. PAWS's are projected from a few draws."""
+    seed = arguments.seed
+    drawn = 6
     model = starting_model("benchmark", 30, seed)
     truth = qrgame.evaluate(model, sampler="exact").visit_rates
-    estimate = partial(qrgame.evaluate, model, sampler="xor", seed=seed, effort=2048)
+    xor = qrgame.XorSampler(every_cell=True)
+    estimate = partial(qrgame.evaluate, model, sampler=xor, seed=seed, effort=2048)
     estimate()
     ours, result = timed(estimate)
     assert np.abs(result.visit_rates - truth).max() < 0.02
+    assert result.hashed_queries > 0 == result.scanned_cells
     needed = np.ceil((truth * (1 - truth)).max() / 0.02**2)  # for one standard error, with no bias
     sampler = qrgame.PawsSampler(trials=1)
-    first, _ = one_pool(sampler, model, seed)
+    first, _ = timed(lambda: sampler.draw(model, 1, np.random.default_rng(seed)))
     more, _ = timed(lambda: sampler.draw(model, 1 + drawn, np.random.default_rng(seed)))
     each = (more - first) / drawn
     report("benchmark 30", ours, first + each * (needed - 1), f"{needed:.0f} draws at {each:.2g} s")
 
 
-def tuning(arguments):
-    """Seconds for one pool with every cell sent to HiGHS. Both sides stop at the first point."""
-    sampler = replace(ONE_POOL, every_cell=True)
-    defaults = {"highs": DIALECTS["highs"]._replace(options={"mip_abs_gap": ANY_GAP})}
-    for family in ("county", "trips"):
-        model = starting_model(family, None, arguments.seed)
-        one_pool(ONE_POOL, model, 0)
-        ours, tuned = one_pool(sampler, model, arguments.seed)
-        unreduced = mock.patch.object(Parities, "reduced", lambda self, k, _: (self.rows[:k], None))
-        with mock.patch.dict(DIALECTS, defaults), unreduced:
-            theirs, plain = one_pool(sampler, model, arguments.seed)
-        assert (tuned.sets == plain.sets).all()
-        report(
-            f"{family} {model.size}",
-            ours,
-            theirs,
-            f"{tuned.milp_solves} and {plain.milp_solves} queries",
-        )
+def table1(arguments):
+    """Algorithm 1 with a pool for each draw, against the paper's seconds; and on `envelope`."""
+    optimiser = qrgame.PaperSgd(check_theorem=False)
+    for sites, theirs in PAPER_SECONDS.items():
+        game = qrgame.generate("benchmark", sites, arguments.seed)
+        solve = partial(qrgame.solve, game, "zero-sum", optimiser=optimiser)
+        ours, result = timed(partial(solve, sampler="xor"))
+        envelope, _ = timed(partial(solve, sampler="envelope"))
+        remark = f"objective {result.objective:.4f}; envelope {envelope:.3g} s"
+        report(f"benchmark {sites}", ours, theirs, remark)
+
+
+def algorithm2(arguments):
+    """The paper's Avicaching run, with scans and with every cell a MILP, against its day."""
+    game = qrgame.generate("avicaching", 116, arguments.seed)
+    optimiser = qrgame.PaperSgd(K=50, check_theorem=False)
+    for every_cell in (False, True):
+        sampler = qrgame.XorSampler(every_cell=every_cell)
+        ours, result = timed(partial(qrgame.solve, game, sampler=sampler, optimiser=optimiser))
+        remark = f"{result.hashed_queries} hashed queries, {result.scanned_cells} scanned cells"
+        report("avicaching 116", ours, 24 * 3600, f"objective {result.objective:.4f}; {remark}")
+
+
+def two_of_four_districts(block):
+    block.open = pyo.Var(range(4), domain=pyo.Binary)
+    block.needs = pyo.Constraint(range(20), rule=lambda _, k: block.x[k] <= block.open[k // 5])
+    block.most = pyo.Constraint(expr=sum(block.open.values()) <= 2)
+
+
+def block(arguments):
+    """A whole solve with a Pyomo block on 20 of 200 sites."""
+    game = qrgame.generate("county", 200, arguments.seed)
+    game = game.replace(custom_constraints=two_of_four_districts)
+    seconds, result = timed(partial(qrgame.solve, game))
+    print(f"{seconds:.2f} s, {result.status}, {result.milp_solves} MILP solves")
 
 
 ROUTES = """
@@ -94,51 +103,3 @@ def custom(arguments):
         if peer := os.environ.get("QRGAME_RELEASED"):
             theirs, other = timed(partial(run, peer, sites, hours))
         report(f"routes, {sites} sites", ours, theirs, f"{status}; {other}")
-
-
-def paper_steps(arguments):
-    """Algorithm 1 at 64 sites, with a pool for each draw, against the 8,500 s of the paper."""
-    game = qrgame.generate("benchmark", 64, arguments.seed)
-    optimiser = PaperSgd(check_theorem=False)
-    ours, result = timed(lambda: qrgame.solve(game, "zero-sum", sampler="xor", optimiser=optimiser))
-    report("benchmark 64, 100 steps", ours, 8500, f"{result.milp_solves} queries")
-
-
-def with_visits(model, visits):
-    for _ in range(8):
-        shift = np.log(visits / qrgame.evaluate(model, sampler="gibbs").visit_rates.sum())
-        model = model.with_parameters(np.r_[model.linear + 0.8 * shift, model.couplings])
-    return model
-
-
-def reach(arguments):
-    """Seconds for one pool at mu = 32, giving up at a minute and a half."""
-    seed = arguments.seed
-    models = {
-        f"sparse 116, {visits} visits": (starting_model("county", 116, seed), visits)
-        for visits in (4, 4.5, 5)
-    }
-    for spread in (0.1, 0.2, 0.25):
-        models[f"dense 50, 3.5 visits, couplings {spread}"] = dense_model(50, spread, seed, -3), 3.5
-    for label, (model, visits) in models.items():
-        try:
-            with time_limit(90):
-                print(f"{label:40} {one_pool(ONE_POOL, with_visits(model, visits), seed)[0]:.1f}")
-        except OutOfTime:
-            print(f"{label:40} no pool")
-
-
-def drift(arguments):
-    """The same twenty queries early and late among 2,000, and the peak memory by then."""
-    oracle = Oracle(qrgame.Solver(), starting_model("county", 14, arguments.seed))
-
-    def twenty():
-        cell = oracle.open(oracle.lowest)
-        for _ in range(20):
-            cell.ask()
-
-    for turn in range(100):
-        seconds, _ = timed(twenty)
-        if turn in (1, 99):
-            megabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000
-            print(f"to query {oracle.solves}: {50 * seconds:.2f} ms each, {megabytes:.0f} MB")
