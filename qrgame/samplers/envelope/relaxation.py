@@ -5,7 +5,8 @@ is a term (y - lower)(upper - y) for each linear row, whose sum is y. One more a
 couplings with their signs turned, as x_i x_j >= 0 is a fact that squares alone cannot see.
 
 The bound is convex in the terms' multipliers, and its slope is each term's mean under the
-envelope's pseudo-moments. Projected gradient steps (Barzilai and Borwein's) find them.
+envelope's pseudo-moments. With strong couplings only the slopes' signs can be trusted, so they are
+found by Rprop (Riedmiller and Braun).
 """
 
 from dataclasses import dataclass
@@ -23,14 +24,17 @@ MAX_UTILITY = 1e8
 """For the sizes of all the parameters together. Rounding moves a bound by about 1e-13 of that."""
 _EQUALITY = 5
 """An equality's penalty, in typical diagonal entries. Any large one will do: the fit adapts."""
-_MOST_STEPS = 40
-_STEP_GROWTH = 4
-_LEAST_GAIN = 0.01
+_MOST_STEPS = 30
+_MOST_SECONDS = 2.0
+"""By operation counts. Only hundreds of strongly coupled sites take so long."""
+_FIRST_LENGTH, _MOST_LENGTH = 0.25, 4.0
+"""Of a multiplier's step, in typical diagonal entries."""
+_LONGER, _SHORTER = 1.4, 0.4
+"""A step grows while its slope keeps its sign, and shrinks when it has gone too far."""
+_LEAST_GAIN = 0.2
 """The search ends when a step promises fewer nats than this."""
 _LEAST_REPULSION_SLOPE = 0.5
 """Rival groups of sites give 0.8 to 2."""
-_MEMORY = 5
-"""A step may raise the bound, but not above its last so many values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,26 +86,25 @@ def _descend(
     # nearest to the centre must have none.
     central = np.flatnonzero(envelope.centre > 0)
     repelled = terms.repulsion[np.ix_(central, central)].any()
-    movable = np.ones(len(slopes))
+    movable = terms.penalties == 0
     movable[-1] = slopes[-1] < -_LEAST_REPULSION_SLOPE and not repelled
-    bounds, best = [envelope.log_bound], (multipliers, envelope)
-    length = max(float(np.median(envelope.diagonal)) / 4, 1.0)  # multipliers scale with u
+    unit = np.median(envelope.diagonal).clip(min=1)  # multipliers scale with the utilities
+    lengths = unit * _FIRST_LENGTH * movable
+    best = multipliers, envelope
+    spent = 0.0
     for _ in range(_MOST_STEPS):
-        move = np.maximum(-length * slopes, -multipliers) * movable
-        if -move @ slopes < _LEAST_GAIN:
+        move = np.maximum(-lengths * np.sign(slopes), -multipliers)
+        if -move @ slopes < _LEAST_GAIN or spent > _MOST_SECONDS:
             break
-        trial, _ = fit(terms.added_to(plain, multipliers + move), envelope.diagonal)
-        if trial.log_bound > max(bounds[-_MEMORY:]):
-            length /= _STEP_GROWTH
-            continue
         multipliers = multipliers + move
-        envelope = trial
-        if envelope.log_bound < min(bounds):
+        envelope, seconds = fit(terms.added_to(plain, multipliers), envelope.diagonal)
+        spent += seconds
+        if envelope.log_bound < best[1].log_bound:
             best = multipliers, envelope
-        bounds.append(envelope.log_bound)
-        earlier, slopes = slopes, terms.means(envelope)
-        curvature = move @ (slopes - earlier) / (move @ move)
-        length = 1 / max(curvature, 1 / (_STEP_GROWTH * length))
+        slopes = terms.means(envelope)
+        lengths[move * slopes < 0] *= _LONGER
+        lengths[move * slopes > 0] *= _SHORTER
+        lengths = lengths.clip(max=unit * _MOST_LENGTH)
     return best
 
 
