@@ -12,6 +12,7 @@ from tests.benchmarks import (
     commands,
     crowds,
     diagrams,
+    envelope,
     inference,
     leaders,
     learning,
@@ -42,6 +43,7 @@ OTHERS = [
         planning.tolls,
     ),
     *(monte_carlo.tempered, monte_carlo.coverage, monte_carlo.perfect),
+    *(envelope.dense_games, envelope.dense_coverage),
 ]
 
 if __name__ == "__main__":
