@@ -107,6 +107,9 @@ def solve(
     def spread_under_cap(capped: "qrgame.Game") -> "qrgame.Game":
         return wishes.quietest_first(capped.replace(target=game.to_dict()["target"]), sampler, seed)
 
+    def posted(solution: "qrgame.Solution") -> "qrgame.Plan":
+        return qrgame.make_plan(solution.game, solution, **rules, sampler=sampler, seed=seed)
+
     def plan_under(cap: float | None) -> "qrgame.Plan":
         nonlocal interrupted
         capped = game if cap is None else wishes.with_limits(game, payout=cap)
@@ -124,10 +127,10 @@ def solve(
                 # If the time ran out while the wish was set, this is not the game to resume.
                 checkpoint=checkpoint if seconds_left() > 0 else None,
             )
+            return posted(solution)
         except qrgame.Interrupted as interruption:
-            solution = interruption.solution
             interrupted = True
-        return qrgame.make_plan(capped, solution, kind, **rules, sampler=sampler, seed=seed)
+            return posted(interruption.solution)
 
     with progress_bar("Solving") as update:
         game = planning.with_wish(Rules(**rules).narrow(game), kind, sampler, seed, **wish)

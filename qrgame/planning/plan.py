@@ -16,7 +16,7 @@ from qrgame.game.keys import RewardsLike
 from qrgame.leader.certificate import rescore
 from qrgame.leader.function import Objective
 from qrgame.leader.objectives import Kind
-from qrgame.leader.solution import Solution
+from qrgame.leader.solution import Interrupted, Solution
 from qrgame.leader.solve import solve
 from qrgame.planning.rules import AllowedPlans, Rules
 from qrgame.planning.search import PlanSearch
@@ -150,7 +150,7 @@ def make_plan(
     differ from the `last` rewards by at most `max_change` each, and `max_total_change` in all.
     `kind` is the solution's by default. A solution of another game or kind is only a start, from
     which this one is solved. `sampler` gives its solver and workers, and does the work where no
-    guarantee reaches.
+    guarantee reaches. Ctrl-C raises Interrupted, as in `solve`.
     """
     kind = solution.kind if kind is None else kind
     if not solution.is_for(game, kind):
@@ -186,10 +186,12 @@ def _within_rules(
         best = search.run().rewards
         cost = objective.value(best) - objective.value(free.rewards)
         posted = rescore(game, kind, free, best, sampler, seed)
-    except (OutOfTime, OutOfReach) as stop:
-        status = "unfinished" if isinstance(stop, OutOfTime) else "out of reach"
+    except (OutOfTime, OutOfReach, KeyboardInterrupt) as stop:
+        status = "out of reach" if isinstance(stop, OutOfReach) else "unfinished"
         so_far = search and search.best
         rewards = so_far.rewards if so_far else plans.nearest(free.rewards.ravel())
+        if isinstance(stop, KeyboardInterrupt):
+            raise Interrupted(_unscored(free, rewards, status)) from None
         return _unscored(free, rewards, status), None
     guarantee = objective.guarantee
     comparable = guarantee != "heuristic" and posted.gap_sampler == free.gap_sampler

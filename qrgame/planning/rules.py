@@ -62,7 +62,7 @@ class Rules:
             "the limit on sites": self.max_sites is not None,
             "the limit on change": self.last is not None,
         }
-        return ", ".join(rule for rule, applies in asked.items() if applies) or "rewards"
+        return " and ".join(rule for rule, applies in asked.items() if applies) or "rewards"
 
     @property
     def discrete(self) -> bool:

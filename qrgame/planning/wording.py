@@ -38,7 +38,7 @@ _GUARANTEES = {
 }
 _OBJECTIVES = {
     "dm": "the mismatch with the target (KL); lower is better",
-    "rates": "the change in mismatch with the wanted rates (KL); lower is better",
+    "rates": "the mismatch with the wanted rates (KL), up to a constant; lower is better",
     "zero-sum": "the follower's expected utility; lower is better",
     "payoff": "the leader's payoff from one follower; higher is better",
 }
@@ -83,7 +83,7 @@ def objective_in_words(
     game: Game, kind: object, value: float | None, error: float | None, initial: float | None = None
 ) -> str:
     on_rates = kind == "dm" and isinstance(game.target, np.ndarray)
-    start = "" if initial is None or on_rates else f", from {initial:.4f}"
+    start = "" if initial is None else f", from {initial:.4f}"
     meaning = _OBJECTIVES.get("rates" if on_rates else str(kind), "your own; lower is better")
     return f"{with_error(value, error)}{start}: {meaning}"
 

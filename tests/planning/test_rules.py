@@ -215,3 +215,19 @@ def test_rules_that_cannot_be_kept_are_refused(rules, cause):
     )
     with pytest.raises(qrgame.InputError, match=cause):
         qrgame.make_plan(game, qrgame.solve(game, sampler="exact"), **rules)
+
+
+@pytest.mark.parametrize("stop", [qrgame.OutOfTime, KeyboardInterrupt])
+def test_a_search_that_is_stopped_gives_its_best_plan_so_far(stop, monkeypatch):
+    def stopped(*_):
+        raise stop
+
+    game = random_network(np.random.default_rng(0), rows=2, columns=2)
+    free = qrgame.solve(game, "payoff", sampler="exact", starts=1)
+    monkeypatch.setattr("qrgame.planning.plan.rescore", stopped)
+    try:
+        found = qrgame.make_plan(game, free, points=[1, 2], max_sites=1).solution
+    except qrgame.Interrupted as interruption:
+        found = interruption.solution
+    assert (found.status, found.objective) == ("unfinished", None)
+    assert revenues(game, found.rewards)[0] == pytest.approx(best_revenue(game, [1, 2], count=1))
