@@ -1,9 +1,9 @@
 """The best plan within the rules, by local search on the true objective and payout.
 
-A start picks the sites. The game is solved again for those alone, and a MILP rounds each reward
-up or down. From there the search takes moves that lower or drop one reward and set another at its
-best level. It starts from the answer without rules, from nothing, and then at random, until a
-counted amount of work has brought no gain. Where the plans are few, it scores them all.
+The first plan takes the sites that gain most without the rules. The game is solved again for those
+alone, and a MILP rounds each reward up or down. A move lowers or drops one reward, and sets another
+at its best level. Moves are taken from that plan, from nothing and from random plans, until a
+counted amount of work has brought no gain. Where the plans are few, all are scored instead.
 """
 
 import copy
@@ -33,12 +33,12 @@ SETTLED = 1e-6
 """A plan that loses no more of the gain is final. A distance is a square, so this is 0.1% of it."""
 THRIFT = 1e-7
 """The share of the gain that a plan's size counts for, so that the smaller of equal plans wins."""
-CONVEX_PATIENCE = 0.05
-OTHER_PATIENCE = 0.4
-"""The work that may pass with no gain, in seconds as predicted from counts of operations.
-A convex objective needs less: its solves and its gradient already point to good plans."""
+PATIENCE = 0.4
+"""The work that may pass with no gain, in seconds as predicted from counts of operations."""
 LEAST_PATIENCE = 200
-"""In evaluations, for an objective that is not convex: a few swaps, however large the game."""
+"""In evaluations: a few swaps, however large the game."""
+CONVEX_SHARE = 1 / 8
+"""Of that patience, for a convex objective, whose solves and gradient point to good plans."""
 CALL_WORK = 1.5e-4
 """An evaluation's overhead."""
 SOLVE_EVALUATIONS = 20
@@ -96,27 +96,20 @@ class PlanSearch:
         """Evaluations since the best plan last gained."""
         self._trials: dict[bytes, Trial] = {}
         self._slopes: dict[bytes, Floats] = {}
-        self._solved: dict[bytes, Trial | None] = {}
 
         before = objective.value(game.rewards.present)
         self.free_value = objective.value(free)
         self.gain = abs(before - self.free_value)
         self.thrift = THRIFT * self.gain / (np.abs(free - game.rewards.present).sum() or 1)
         work = CALL_WORK + Crowd(game, free, sampler, seed).cost()
-        if objective.convex:
-            self.patience = int(CONVEX_PATIENCE / work)
-        else:
-            self.patience = max(int(OTHER_PATIENCE / work), LEAST_PATIENCE)
+        patience = max(PATIENCE / work, LEAST_PATIENCE)
+        self.patience = int(patience * (CONVEX_SHARE if objective.convex else 1))
 
     def run(self) -> Trial:
         plans = self.plans
         nothing = np.zeros(plans.size).clip(plans.limits.lower, plans.limits.upper)
         self._consider(nothing)
-        if plans.holds(self.free):
-            first = self._at_levels(self.free)
-        else:  # by convexity, a reward gains at most its first slope times its move
-            present = self.game.rewards.present
-            first = self._start(self.free, -self._slope(present) * (self.free - present))
+        first = self._first_plan()
         if first is None or first.excess:
             first = self._consider(plans.nearest(self.free))
         assert first is not None and self.best is not None
@@ -149,9 +142,8 @@ class PlanSearch:
         return True
 
     def _search(self, first: Trial, nothing: Floats) -> None:
-        steepest = self._start(nothing, self._promise(nothing))
         rng = stream(self.seed)
-        starts = sorted(filter(None, [self.best, first, steepest]))
+        starts = sorted(filter(None, [first, self._consider(nothing)]))
         at_random = (self._random_start(nothing, rng) for _ in range(RANDOM_STARTS))
         for plan in filter(None, chain(starts, at_random)):
             while better := next((m for m in self._moves(plan) if m < plan), None):
@@ -231,12 +223,16 @@ class PlanSearch:
             return self._consider(rewards)
         return self._solve_again(rewards, np.where(rewards, np.inf, self._promise(rewards)))
 
-    def _start(self, rewards: Floats, priority: Floats) -> Trial | None:
-        """An allowed plan, found from these rewards, on the sites with the highest priority."""
-        solved = self._solve_again(rewards, priority)
-        return solved and self._at_levels(solved.rewards)
-
-    def _at_levels(self, rewards: Floats) -> Trial | None:
+    def _first_plan(self) -> Trial | None:
+        """From the answer without rules: on the sites that gain most there, and rounded."""
+        rewards = self.free
+        if not self.plans.holds(rewards):
+            # If the objective is convex, a reward gains at most its first slope times its move.
+            present = self.game.rewards.present
+            solved = self._solve_again(rewards, -self._slope(present) * (rewards - present))
+            if solved is None:
+                return None
+            rewards = solved.rewards
         return self._rounded(rewards) if self.plans.rules.discrete else self._consider(rewards)
 
     def _solve_again(self, start: Floats, priority: Floats) -> Trial | None:
@@ -266,10 +262,7 @@ class PlanSearch:
                 return found.rewards.ravel()
             return None
 
-        key = posted.tobytes() + start.tobytes()
-        if key not in self._solved:
-            self._solved[key] = self._under_cap(solved, is_plan=not plans.rules.discrete)
-        return self._solved[key]
+        return self._under_cap(solved, is_plan=not plans.rules.discrete)
 
     def _rounded(self, centre: Floats) -> Trial | None:
         """Each reward goes to its level below or above, as the MILP finds best.

@@ -231,3 +231,23 @@ def test_a_search_that_is_stopped_gives_its_best_plan_so_far(stop, monkeypatch):
         found = interruption.solution
     assert (found.status, found.objective) == ("unfinished", None)
     assert revenues(game, found.rewards)[0] == pytest.approx(best_revenue(game, [1, 2], count=1))
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_plans_and_pilots_keep_equations(seed):
+    rng = np.random.default_rng(seed)
+    points = rng.integers(0, 5, 5)
+    weights = rng.integers(-2, 3, 5) * 10 ** rng.integers(0, 4, 5)
+    row = {"weights": weights, "lower": weights @ points, "upper": weights @ points}
+    limits = {"upper": 6, "total": dict.fromkeys(("lower", "upper"), points.sum())}
+    game = random_game(rng, "dm", 6).replace(rewards=limits | {"constraints": [row]})
+    rules = {"whole": True, "max_sites": np.count_nonzero(points)}
+    stopped = qrgame.solve(game, sampler="exact", callback=lambda step: True)
+    sheets = [
+        qrgame.make_plan(game, free, **rules).solution.rewards
+        for free in (stopped, qrgame.solve(game, sampler="exact"))
+    ]
+    assert all(np.count_nonzero(sheet) <= rules["max_sites"] for sheet in sheets)
+    for sheet in [*sheets, *qrgame.pilot(game, whole=True)] if points.any() else sheets:
+        assert (sheet.sum(), weights @ sheet) == (points.sum(), weights @ points)
+        assert set(sheet) <= set(range(7))
