@@ -71,10 +71,10 @@ def solve(
     `start` is an earlier solution or its rewards. A problem that is not convex is also solved from
     other points, `starts` in all; by default, until they agree or have had their share of work.
 
-    `callback` sees each round, and stops the run by
-    returning True. `checkpoint` is written after each round, and resumed from if it exists.
-    Ctrl-C raises Interrupted, which carries the best solution so far. With `polish`, the sampler
-    that scores the answer goes on from it if it disagrees; turn that off to compare samplers.
+    `callback` sees each round, and stops the run by returning True. `checkpoint` is written after
+    each round, and resumed from if it exists. Ctrl-C raises Interrupted, which carries the best
+    solution so far. With `polish`, the sampler that scores the answer goes on from it if it
+    disagrees; turn that off to compare samplers.
     """
     if not isinstance(game, Game):
         raise InputError(
@@ -118,8 +118,7 @@ class _Search:
             problem = optimiser.adapt(problem)
         self.problem = problem
         self.optimiser = optimiser
-        self.cold_start = first_start(problem)
-        self.run = Run(optimiser.begin(self.cold_start), problem.provenance)
+        self.run = Run(optimiser.begin(first_start(problem)), problem.provenance)
         self.first_effort = self.run.state.request.effort
         self.local = not problem.provable
         self.checkpoint: Checkpoint | None = None
@@ -128,6 +127,7 @@ class _Search:
         """The last measurement of an answer. With `before`, it gives a stopped run its figures."""
 
     def begin(self, start: RewardsLike | None, path: str | Path | None) -> None:
+        """From the checkpoint, or else the caller's start, or else the game's own."""
         problem = self.problem
         if start is not None:
             point = problem.feasible.project(problem.game.rewards.flat(start, "start"))
@@ -143,7 +143,8 @@ class _Search:
         request = self.run.state.request
         if start is None or self.optimiser.starts != 1:
             request = request._replace(point=least_rewards(problem, self.optimiser, request.point))
-        gain = 0.0 if request.point is self.cold_start else head_start(problem, request)
+        cold = np.array_equal(request.point, first_start(problem))
+        gain = 0.0 if cold else head_start(problem, request)
         self.run = replace(self.run, state=self.optimiser.begin(request.point, gain))
 
     def advance(self) -> Step:

@@ -27,7 +27,7 @@ from qrgame.runtime.seeds import stream
 
 _FEWEST = 4
 _SOFT_MOVES = ("mirror", "scatter", "screen"), ("redraw", "scatter", "screen")
-_SHARP_MOVES = ("anneal", "screen", "redraw"), ("redraw", "redraw", "screen")
+_SHARP_MOVES = ("anneal", "screen", "redraw"), ("anneal", "redraw", "screen", "redraw")
 """The moves that make up the fewest starts, and those that then take turns."""
 _UNLIKELY = 0.02
 _DESCENTS = 7
@@ -192,7 +192,8 @@ def _next_start(ours: SampledObjective, best: Floats, number: int) -> _Start:
     opening, turns = _SHARP_MOVES if sharp else _SOFT_MOVES
     move = opening[number - 1] if number < _FEWEST else turns[number % len(turns)]
     if move == "anneal":
-        return _Start(problem.game.rewards.initial, rationality=_SOFT / amplitude)
+        soft = _SOFT / _COOLING ** rng.random()  # other stages lead to other optima
+        return _Start(problem.game.rewards.initial, rationality=soft / amplitude)
     if move == "redraw":
         movable = np.flatnonzero(limits.upper > limits.lower)
         redrawn = rng.permutation(movable)[: 1 + int(_REDRAWN * len(movable))]

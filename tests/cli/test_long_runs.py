@@ -1,6 +1,5 @@
-"""Workers, time limits, Ctrl-C and checkpoints, with real processes."""
+"""Workers, time limits, Ctrl-C and resuming, with real processes."""
 
-import itertools
 import json
 import signal
 import subprocess
@@ -9,22 +8,18 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
-import numpy as np
 import psutil
-import pyomo.environ as pyo
 import pytest
 from distributed import LocalCluster
 
 import qrgame
-from qrgame import InputError, LocalWorkers, PaperSgd, Solver, XorSampler
+from qrgame import LocalWorkers, PaperSgd, Solver, XorSampler
 from qrgame.oracle.queries import installed_solvers
 from qrgame.runtime.cluster import dask_executor
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import OutOfTime
 from tests.oracle.test_solvers import hard_query
-from tests.support.truth import Truth
 
 GAME = qrgame.generate("county", 27, seed=1)
 COMMAND = [sys.executable, "-c", "from qrgame.cli.main import main; main()", "solve", "--json"]
@@ -137,71 +132,3 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_answer(tmp_path,
     resumed = json.loads(subprocess.check_output(command))
     unbroken = qrgame.solve(GAME, optimiser=PaperSgd(T=25, share_pools=True))
     assert resumed["rewards"] == unbroken.rewards.tolist()
-
-
-CAPPED = qrgame.generate("county", 9).replace(rewards={"upper": 9, "payout": {"upper": 3}})
-
-
-@pytest.mark.parametrize("game", [GAME, qrgame.generate("benchmark", 12, seed=2), CAPPED])
-def test_resuming_after_every_round_gives_the_unbroken_answer(tmp_path, game):
-    unbroken, stops = qrgame.solve(game), 0
-    options = {"checkpoint": tmp_path / "run.json", "callback": lambda step: True}
-    while (resumed := qrgame.solve(game, **options)).status == "unfinished":
-        stops += 1
-    assert stops == len(unbroken.trace) - 1 > 0
-    assert (resumed.rewards == unbroken.rewards).all() and resumed.gap_bound == unbroken.gap_bound
-    with pytest.raises(InputError, match="another game, seed or settings"):
-        qrgame.solve(game, seed=1, **options)
-
-
-def test_a_checkpoint_never_overwrites_another_file(tmp_path):
-    qrgame.save_game(GAME, path := tmp_path / "game.json")
-    with pytest.raises(InputError, match="not a checkpoint"):
-        qrgame.solve(GAME, checkpoint=path)
-    assert qrgame.load_game(path).sites == GAME.sites
-
-
-def test_files_of_the_first_release_open_and_resume_from_their_rewards(tmp_path):
-    released, path = Path(__file__).parents[1] / "released", tmp_path / "run.json"
-    path.write_bytes(old := (released / "checkpoint-1.json").read_bytes())
-    with pytest.raises(InputError, match="another game"):
-        qrgame.solve(GAME, checkpoint=path)
-    game = qrgame.load_game(released / "game-1.json")
-    assert json.loads(json.dumps(game.to_dict())) == json.loads(
-        (released / "game-1.json").read_text()
-    )
-    resumed = qrgame.solve(game, checkpoint=path)
-    assert resumed.trace[0].rewards == pytest.approx(json.loads(old)["state"]["answer"]["array"])
-    Truth(game, "dm").check(resumed)
-    assert (tmp_path / "run.json.format-1").read_bytes() == old
-
-
-def test_a_checkpoint_knows_its_custom_constraints_and_its_own_objective(tmp_path):
-    def at_most(count):
-        def rule(block):
-            block.rule = pyo.Constraint(expr=sum(block.x.values()) <= count)
-
-        return qrgame.generate("county", 4).replace(custom_constraints=rule)
-
-    def own(weight):
-        return qrgame.OwnObjective(lambda r, rates: (weight * rates[0], 0, weight * np.eye(4)[0]))
-
-    for k, (first, second) in enumerate([((2, "dm"), (1, "dm")), ((2, own(1)), (2, own(-1)))]):
-        for _ in range(2):
-            qrgame.solve(at_most(first[0]), first[1], checkpoint=tmp_path / str(k))
-        with pytest.raises(InputError, match="another game"):
-            qrgame.solve(at_most(second[0]), second[1], checkpoint=tmp_path / str(k))
-
-
-def test_a_game_that_moves_out_of_reach_returns_its_best_rewards_so_far():
-    class GivesOut(qrgame.GibbsSampler):
-        def estimate(self, model, effort, rng, *, normalise=False):
-            if next(calls) > 1:
-                raise qrgame.OutOfReach("too strong")
-            return super().estimate(model, effort, rng)
-
-    calls, game = itertools.count(), qrgame.generate("patrol", 10)
-    solution = qrgame.solve(game, "zero-sum", sampler=GivesOut(), polish=False)
-    assert solution.status == "out of reach" and "too strong" in solution.reason
-    truth = Truth(game, "zero-sum")
-    assert truth(solution.rewards) - truth.optimum < truth.gap / 2

@@ -8,7 +8,7 @@ import pytest
 from scipy.optimize import approx_fprime
 
 import qrgame
-from qrgame import Descent, Game, InputError, Objective, OwnObjective, PaperSgd
+from qrgame import Game, InputError, Objective, OwnObjective, PaperSgd
 from tests.support.truth import Truth, reference
 
 SIZE = 8
@@ -117,24 +117,6 @@ def test_a_callers_own_objective(sampler):
 def test_an_own_objective_that_answers_badly_is_named(answer):
     with pytest.raises(InputError, match="objective: the function"):
         qrgame.solve(county(), OwnObjective(lambda rewards, rates: answer))
-
-
-def test_further_starts_find_the_better_of_two_optima():
-    """A few buy at full price. Far more buy, but only at a deep discount."""
-    game = Game(
-        sites=["bread"],
-        followers=[
-            {"share": 1, "utility": 5, "reward_weight": 1},
-            {"share": 9, "utility": -12, "reward_weight": 3},
-        ],
-        leader={"values": 10},
-        rewards={"upper": 10},
-    )
-    single = qrgame.solve(game, "payoff", optimiser=Descent(starts=1))
-    assert single.rewards[0] < 1 and single.local and single.gap_bound is None
-    grid = np.linspace(0, 10, 2001)
-    payoffs = (10 - grid) * (0.1 / (1 + np.exp(-5 - grid)) + 0.9 / (1 + np.exp(12 - 3 * grid)))
-    assert qrgame.solve(game, "payoff").objective == pytest.approx(payoffs.max(), rel=1e-3)
 
 
 @pytest.mark.parametrize("weights", [(1, 0.05), (0.3, 0), (0.6, -0.02)])

@@ -1,6 +1,8 @@
 """Solves against an independent optimum: brute force under SciPy's SLSQP."""
 
+import inspect
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -188,3 +190,42 @@ def test_reference_games(name):
     initial, optimum = expected[kind]["initial"], expected[kind]["optimum"]
     assert solution.initial_objective == pytest.approx(initial, abs=1e-8)
     assert -1e-6 < solution.objective - optimum < 0.001 * (initial - optimum)
+
+
+def test_a_solution_lends_another_game_only_its_rewards():
+    def shop(unit, seed):
+        values = unit * np.random.default_rng(seed).uniform(3, 12, 10)
+        return county(leader={"values": values, "pays": unit}, rewards={"upper": 8})
+
+    options = {"sampler": "exact", "starts": 1}
+    earlier = qrgame.solve(shop(1e4, 0), "payoff", **options)
+    game = shop(1, 1)
+    warm = qrgame.solve(game, "payoff", start=earlier, **options)
+    assert (
+        warm.rewards == qrgame.solve(game, "payoff", start=earlier.rewards, **options).rewards
+    ).all()
+    Truth(game, "payoff").check(warm)
+    assert warm.is_for(shop(1, 1), "payoff")
+    assert not warm.is_for(game, "dm") and not earlier.is_for(game, "payoff")
+
+
+def test_no_solution_holds_rewards_that_break_a_limit():
+    solution = qrgame.solve(county(), sampler="exact")
+    with pytest.raises(qrgame.QrgameError, match=r"rewards\.total"):
+        replace(solution, rewards=np.full(10, 14.0))
+
+
+@pytest.mark.parametrize("call", [qrgame.solve, qrgame.evaluate, Objective])
+def test_bad_settings_are_named(call):
+    bad = {"sampler": "best", "seed": -1, "effort": 0, "time_limit": 0}
+    for name in bad.keys() & inspect.signature(call).parameters.keys():
+        with pytest.raises(qrgame.InputError, match=f"{name}: "):
+            call(county(), **{name: bad[name]})
+
+
+def test_the_default_tolerance_is_the_default():
+    usual, named = (
+        qrgame.solve(county(), sampler="perfect", optimiser=each)
+        for each in (None, Descent(tolerance=0.0005))
+    )
+    assert (usual.rewards == named.rewards).all()
