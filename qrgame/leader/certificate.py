@@ -19,7 +19,7 @@ from qrgame.optimise.descent import State
 from qrgame.optimise.problem import Request
 from qrgame.optimise.steps import project
 from qrgame.runtime.arrays import Floats
-from qrgame.samplers.base import Estimate, Sampler
+from qrgame.samplers.base import Sampler
 
 _CONFIDENCE = 0.95
 _UNSEEN = 3
@@ -72,7 +72,7 @@ def figures(before: SampledObjective | None, after: SampledObjective) -> dict[st
     objective, error = reported_objective(before, after)
     bounds = [_gap_bound(after)] if problem.provable else []
     if objective is not None and after.bounds_its_loss:
-        bounds.append(objective + 2 * error)
+        bounds.append(objective + 2 * error + _unseen_target(after))
     bound = min(bounds, default=np.inf)
     return {
         "objective": objective,
@@ -159,13 +159,16 @@ def _gap_bound(at: SampledObjective) -> float:
         variance += float(np.mean([(max(gap(each), gap(-each)) - bound) ** 2 for each in shifts]))
     # A follower's unseen sets can take no more from its log Z than their probability.
     hidden = _UNSEEN * problem.objective.log_weights @ at.followers.resolutions
-    if at.target.estimate is not None:
-        hidden += _unseen_target(problem, at.rewards, at.target.estimate)
-    return float(bound + np.sqrt(variance) + hidden)
+    return float(bound + np.sqrt(variance) + hidden + _unseen_target(at))
 
 
-def _unseen_target(problem: Problem, rewards: Floats, target: Estimate) -> float:
+def _unseen_target(at: SampledObjective) -> float:
     """The most that the target's unseen sets could gain from a change within the limits."""
+    target = at.target.estimate
+    if target is None or not target.resolution:
+        return 0.0
+    problem = at.problem
+    rewards = at.rewards
     limits = problem.game.rewards.limits
     units = problem.units
     model = target.model
@@ -173,7 +176,7 @@ def _unseen_target(problem: Problem, rewards: Floats, target: Estimate) -> float
     within_rows = 2 * units @ (rewards - limits.lower) + limits.gap(rewards, -units)
     most = min(amplitudes.sum(), within_rows)
     unseen = min(_UNSEEN * target.resolution, 1.0)
-    if unseen and not model.constraints and problem.game.rewards.on == "sites":
+    if not model.constraints and problem.game.rewards.on == "sites":
         # Whatever the others do, a site's odds are at most those with all its friends visited.
         # Chernoff's bound for independent sites at those odds limits what any rare event earns.
         friends = np.maximum(model.couplings, 0).repeat(2)

@@ -141,8 +141,8 @@ class _Search:
         if self.run.trace or self.run.state.progress or not isinstance(self.optimiser, Descent):
             return
         request = self.run.state.request
-        if start is None or self.optimiser.starts != 1:
-            request = request._replace(point=least_rewards(problem, self.optimiser, request.point))
+        if problem.objective.has_plateau and (start is None or self.optimiser.starts != 1):
+            request = request._replace(point=least_rewards(problem, self.optimiser))
         cold = np.array_equal(request.point, first_start(problem))
         gain = 0.0 if cold else head_start(problem, request)
         self.run = replace(self.run, state=self.optimiser.begin(request.point, gain))

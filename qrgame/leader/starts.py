@@ -122,12 +122,13 @@ def head_start(problem: Problem, request: Request) -> float:
     return max(before.centre.value - after.centre.value - float(doubt), 0.0)
 
 
-def least_rewards(problem: Problem, descent: Descent, point: Floats) -> Floats:
+def least_rewards(problem: Problem, descent: Descent) -> Floats:
     """Wanted ranges are met from the near side, under a shrinking charge on the rewards.
 
-    The objective is flat once they are met, so a step that went too far would stand.
+    The objective is flat once they are met, so a step or warm start that went too far stands.
     """
-    return _follow(problem, descent, [*_thrifty(problem, _THRIFTS, branch=0)], point)[0]
+    stages = list(_thrifty(problem, _THRIFTS, branch=0))
+    return _follow(problem, descent, stages, problem.game.rewards.initial)[0]
 
 
 def meets_the_target(problem: Problem, descent: Descent, state: State) -> bool:

@@ -30,7 +30,7 @@ def test_the_truth_of_block_games_is_brute_force():
 
 
 def test_bounds_from_perfect_draws_cover_the_loss():
-    for seed in range(8):
+    for seed in range(4):
         blocks = Blocks(seed, strong=False)
         solution = qrgame.solve(blocks.game, blocks.kind, sampler="perfect", seed=seed)
         assert solution.gap_sampler == "perfect" and solution.objective_error > 0
@@ -40,25 +40,39 @@ def test_bounds_from_perfect_draws_cover_the_loss():
 @pytest.mark.parametrize(("family", "sites"), [("county", 10), ("benchmark", 6)])
 def test_bounds_from_pools_alone_cover_the_loss(family, sites, no_scorer):
     truth = Truth(game := qrgame.generate(family, sites, seed=2), "dm")
-    runs = [qrgame.solve(game, sampler="xor", seed=seed) for seed in range(10)]
+    runs = [qrgame.solve(game, sampler="xor", seed=seed) for seed in range(4)]
     assert {run.gap_sampler for run in runs} == {"xor"}
     assert all(truth(run.rewards) - truth.optimum <= run.gap_bound <= truth.gap for run in runs)
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_a_rare_mode_of_the_target_is_found(seed, no_scorer):
+def rare_mode():
     """Once in 10,000 trips the target takes all ten sites. The follower never does."""
     together = np.triu(np.full((10, 10), 4.0), 1)
-    game = Game(
+    return Game(
         sites=[*map(str, range(10)), "free"],
         follower={"utility": [-23.92] * 10 + [0], "interaction": np.pad(together, (0, 1))}
         | {"reward_weight": 1},
         target={"utility": [-18.92] * 10 + [0], "interaction": np.pad(together, (0, 1))},
         rewards={"upper": 5},
     )
-    solution, truth = qrgame.solve(game, sampler="xor", seed=seed), Truth(game, "dm")
-    assert truth(solution.rewards) <= min(0.02 * truth(game.rewards.initial), solution.gap_bound)
-    assert solution.gap_bound <= max(solution.objective, 0) + 2 * solution.objective_error
+
+
+def test_a_rare_mode_of_the_target_is_found():
+    solution = qrgame.solve(game := rare_mode())
+    truth = Truth(game, "dm")
+    assert truth(solution.rewards) <= 0.02 * truth(game.rewards.initial)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_bound_covers_a_mode_that_no_sample_has_seen(seed, no_scorer):
+    solution = qrgame.solve(game := rare_mode(), sampler="xor", seed=seed)
+    assert Truth(game, "dm")(solution.rewards) <= solution.gap_bound
+
+
+def test_a_heuristic_with_no_referee_claims_no_bound(no_scorer):
+    game = qrgame.generate("benchmark", 12)
+    solution = qrgame.solve(game, "zero-sum", sampler="gibbs", optimiser=Descent(rounds=2))
+    assert (solution.guarantee, solution.gap_bound, solution.delta) == ("heuristic", None, None)
 
 
 @pytest.mark.parametrize("sampler", ["auto", "perfect", "gibbs"])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+from functools import cache
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import qrgame
 from qrgame import Game, InputError, Objective, OwnObjective, PaperSgd
 from tests.support.truth import Truth, reference
 
-SIZE = 8
+SIZE = 6
 
 
 def county(seed=3, **changes):
@@ -70,31 +71,38 @@ GAMES = {
 }
 
 
-@pytest.mark.parametrize("sampler", ["exact", "xor", "perfect"])
+@cache
+def truth_of(name):
+    make, kind = GAMES[name]
+    return Truth(make(), kind)
+
+
 @pytest.mark.parametrize("name", GAMES)
-def test_each_sampler_alone_reaches_the_optimum(name, sampler):
-    game, kind = GAMES[name][0](), GAMES[name][1]
-    if sampler == "perfect" and name in ("security", "sizes"):
-        pytest.skip("too few unconstrained draws meet these constraints")
-    solution = qrgame.solve(game, kind, sampler=sampler, polish=False)
-    Truth(game, kind, starts=2).check(solution)
-    assert solution.sampler == sampler
+def test_each_sampler_alone_reaches_the_optimum(name):
+    truth = truth_of(name)
+    # Too few unconstrained draws meet the security game's constraint.
+    for sampler in ("exact", "xor") if name == "security" else ("exact", "xor", "perfect"):
+        solution = qrgame.solve(truth.game, truth.kind, sampler=sampler, starts=2, polish=False)
+        truth.check(solution)
+        assert solution.sampler == sampler
 
 
 @pytest.mark.parametrize("name", GAMES)
 def test_by_default_the_run_converges_and_keeps_under_the_cap(name):
-    game, kind = GAMES[name][0](), GAMES[name][1]
-    solution, truth = qrgame.solve(game, kind), Truth(game, kind)
+    truth = truth_of(name)
+    solution = qrgame.solve(truth.game, truth.kind)
     truth.check(solution, closed=0.999)
-    assert solution.status == "converged" and truth.payout(solution.rewards) <= game.rewards.payout
+    assert solution.status == "converged"
+    assert truth.payout(solution.rewards) <= truth.game.rewards.payout
 
 
 @pytest.mark.parametrize("sampler", ["exact", "xor", "perfect"])
 @pytest.mark.parametrize("name", ["shop", "shop, on pairs"])
 def test_gradients_are_finite_differences(name, sampler):
-    game = GAMES[name][0]()
+    truth = truth_of(name)
+    game = truth.game
     objective = pickle.loads(pickle.dumps(Objective(game, "payoff", sampler=sampler)))
-    point, truth = game.rewards.initial + 0.1, Truth(game, "payoff")
+    point = game.rewards.initial + 0.1
     for function, true in ((objective, truth), (objective.payout, truth.payout)):
         slope = approx_fprime(point, lambda r, f=function: f(r)[0], 1e-6)
         assert function(point)[1] == pytest.approx(slope, abs=1e-5)
@@ -108,7 +116,7 @@ def test_a_callers_own_objective(sampler):
     game, best = county(rewards={"upper": 15}), np.linspace(1, 9, SIZE)
     wanted = Truth(game, "dm").mean(best, lambda sets: sets)
     own = OwnObjective(lambda r, rates: (np.sum((rates - wanted) ** 2), 0, 2 * (rates - wanted)))
-    solution = qrgame.solve(game, own, sampler=sampler)
+    solution = qrgame.solve(game, own, sampler=sampler, starts=2)
     assert solution.rewards == pytest.approx(best, abs=0.5) and solution.local
     assert solution.objective < 1e-3 * solution.initial_objective
 

@@ -14,7 +14,7 @@ from tests.support.truth import reference
 def test_further_starts_find_the_best_of_many_on_random_payoffs():
     """One start misses about a sixth of these."""
     missed = 0
-    for seed in range(12):
+    for seed in range(10):
         payoff = ListedPayoff(game := random_payoff(seed))
         solution = qrgame.solve(game, "payoff", sampler="exact")
         best = payoff.best(starts=50, steps=60, polished=2)

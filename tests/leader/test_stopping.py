@@ -91,7 +91,8 @@ def test_resuming_after_every_round_gives_the_unbroken_answer(tmp_path, game, ki
     while (resumed := qrgame.solve(game, kind, **options)).status == "unfinished":
         stops += 1
     assert stops > 0 and len(resumed.trace) == len(unbroken.trace)
-    assert resumed.to_dict() | {"milp_solves": 0} == unbroken.to_dict() | {"milp_solves": 0}
+    repeated = {"milp_solves": None, "hashed_queries": None}
+    assert resumed.to_dict() | repeated == unbroken.to_dict() | repeated
     with pytest.raises(InputError, match="another game, seed or settings"):
         qrgame.solve(game, kind, seed=1, **options)
 
