@@ -11,7 +11,7 @@ from qrgame.game.game import Game
 from qrgame.leader.solution import check_limits
 from qrgame.planning.forecast import visit_rates
 from qrgame.planning.rules import AllowedPlans, Rules
-from qrgame.planning.wishes import has_weights, with_reward_weight
+from qrgame.planning.wishes import LEAST_RATE, has_weights, with_reward_weight
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.errors import InputError, UnboundedRewards
 from qrgame.runtime.seeds import stream
@@ -62,7 +62,7 @@ def pilot(
     present = visit_rates(game, None, sampler, seed) if cap < math.inf else None
     if present is not None:
         lifted = game.crowd * LIFT * present / (1 + (LIFT - 1) * present)
-        share = np.minimum(share, max(cap, 0) / fewest / np.maximum(lifted, 1e-12))
+        share = np.minimum(share, max(cap, 0) / fewest / np.maximum(lifted, LEAST_RATE))
     step = np.minimum(room, np.ceil(share) if whole else share)
 
     def affordable(posted: Floats) -> bool:

@@ -20,7 +20,7 @@ from qrgame.leader.solution import Interrupted, Solution
 from qrgame.leader.solve import solve
 from qrgame.planning.rules import AllowedPlans, Rules
 from qrgame.planning.search import PlanSearch
-from qrgame.planning.wishes import NEAR_CAP, mean_weights, stated_bounds
+from qrgame.planning.wishes import LEAST_RATE, NEAR_CAP, mean_weights, stated_bounds
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
 from qrgame.runtime.threads import one_blas_thread
@@ -180,7 +180,9 @@ def _within_rules(
             # The convex objective puts a rate just under its floor before one well over it. A
             # ceiling, however high, brings in the distance, for which a wish that is met is met.
             target: Any = {"visit_rates": game.target, "at_least": True}
-            one_sided = game.replace(target=target | {"at_most": [1 - 1e-12] * len(game.sites)})
+            one_sided = game.replace(
+                target=target | {"at_most": [1 - LEAST_RATE] * len(game.sites)}
+            )
             judge = Objective(one_sided, sampler=fastest, seed=seed)
         search = PlanSearch(plans, kind, judge, free.rewards.ravel(), fastest, seed)
         best = search.run().rewards
@@ -284,7 +286,7 @@ def _limits_in_the_way(game: Game, posted: Solution, short: Floats) -> dict[str,
     weights = mean_weights(game)
 
     def spent(room: Floats | float) -> Sets:
-        return np.abs(weights) * np.minimum(room, 1e300) < NEAR_LIMIT
+        return np.abs(weights) * np.nan_to_num(room) < NEAR_LIMIT
 
     # The budget and the rows also cap each site, and then they are the limits to blame.
     lower, upper = stated_bounds(game)

@@ -252,7 +252,7 @@ def forecast_facts(game: Game, rewards: Floats, outlook: Forecast | None, payoff
     if sites.any():
         change = ranged(outlook.change(sites), f"at {called}", "+")
         others = tally(outlook.change(~sites).expected, "+")
-        elsewhere = "" if sites.all() else f", and {others} at the others"
+        elsewhere = "" if others == "0" else f", and {others} at the others"
         facts["Visits"] = f"{change}{elsewhere}. {facts['Visits']}"
     label, way = ("Incurred", "by") if deters(game) else ("Payout", "to")
     facts[label] = ranged(outlook.payout, f"points a period {way} {whom(game)}") + "."
