@@ -36,7 +36,7 @@ from qrgame.runtime.errors import InputError, OutOfReach
 _PRICE_OF_A_PAIR = 2e-6
 _PRICE_OF_A_FOLLOWER = 3e-4
 """Pairs and followers slow every later solve, so each must earn this much log-likelihood a set."""
-_PRICE_OF_LASTING_TASTES = 0.15
+_PRICE_OF_LASTING_TASTES = 0.05
 """Tastes blur the keen type, on which a payout rests. Only strong neighbourhoods are worth that."""
 _MOST_TYPES = 64
 _MOST_FOLLOWERS = 200
@@ -162,7 +162,7 @@ class Search:
             return False
         form = Form(self.family, given_size=self._sizes_can_be_given)
         one = self.fitter.fit(self.data, form, self.independent.point)
-        if not (one.responds and self._can_afford(self.scored(one), len(_RESPONSES))):
+        if not (one.responds and self._can_afford(form, len(_RESPONSES))):
             return False
         gain = self._by_response(one, lasting=True).value - one.value
         return bool(gain > np.log(self.data.clusters.max() + 1) + 1)
@@ -199,11 +199,9 @@ class Search:
         return bool(self.held.any()) and not self.out_of_work
 
     def scored(self, fitted: Fitted) -> Trial:
-        form = fitted.form
-        sizes = len(np.unique(self.data.sizes)) if form.given_size else 1
         point = fitted.point.at_level(fitted.recent_level)
         scores = fitted.scores(self.unseen, fitted.sums, point, fitted.mix(fitted.recency))
-        return Trial(form, fitted.point, scores, followers=form.types * sizes)
+        return Trial(fitted.form, fitted.point, scores, self._followers(fitted.form))
 
     def _by_response(self, one: Fitted, lasting: bool) -> Fitted:
         """Types that differ in their response to rewards, from a fit of one type."""
@@ -239,7 +237,7 @@ class Search:
         fitted = self._one_type(given_size)
         one = self.scored(fitted)
         yield one
-        if fitted.responds and self._can_afford(one, len(_RESPONSES)):
+        if fitted.responds and self._can_afford(one.form, len(_RESPONSES)):
             three = self._by_response(fitted, lasting=False)
             trial = self.scored(three)
             yield trial
@@ -250,7 +248,7 @@ class Search:
     def _tastes(self, fitted: Fitted) -> Iterator[Trial]:
         """Twice as many types each time."""
         last = self.scored(fitted)
-        while self._can_afford(last, types := max(2 * last.form.types, _FEWEST_TASTES)):
+        while self._can_afford(last.form, types := max(2 * last.form.types, _FEWEST_TASTES)):
             fitted = self._by_taste(fitted, types)
             trial = self.scored(fitted)
             yield trial
@@ -258,8 +256,11 @@ class Search:
                 return
             last = trial
 
-    def _can_afford(self, like: Trial, types: int) -> bool:
-        followers = types * like.followers // like.form.types
+    def _followers(self, form: Form) -> int:
+        return form.types * (len(np.unique(self.data.sizes)) if form.given_size else 1)
+
+    def _can_afford(self, form: Form, types: int) -> bool:
+        followers = self._followers(form._replace(types=types))
         cells = max(followers * self.data.posted.size, types * len(self.train))
         small = types <= _MOST_TYPES and followers <= _MOST_FOLLOWERS and cells <= _MOST_CELLS
         return small and self._can_go_on()
