@@ -140,6 +140,7 @@ def _print_summary(fit: "Fit") -> None:
 
 
 def _points(fit: "Fit", report: "FitReport") -> list[str]:
+    from qrgame.planning.wishes import mean_weights
     from qrgame.planning.wording import site_labels
 
     if fit.reward_weight is None:
@@ -153,7 +154,7 @@ def _points(fit: "Fit", report: "FitReport") -> list[str]:
         text += f" (95% interval: {least} to {most})"
     if not report.site_weights:
         return [f"{text}."]
-    weights = sum(each.share * fit.game.reward_weight(each) for each in fit.game.types)
+    weights = mean_weights(fit.game)
     sites = sorted(zip(weights, site_labels(fit.game), strict=True), key=lambda x: -abs(x[0]))
     easiest, hardest = (f"{_to_double(weight)} at {site}" for weight, site in (sites[0], sites[-1]))
     return [f"{text}, on average.", f"Sites differ: it takes from {easiest} to {hardest}."]

@@ -108,11 +108,11 @@ def _sizes(data: Data, made: Data, noise: float) -> Iterator[Statistic]:
     spreads = [each.std() for each in both]
     chance = _ERRORS * np.sqrt(noise)
     allowed = _MEAN_SIZE_MISS * means[0] + chance * max(spreads)
-    yield _worst(["mean number of sites visited"], *means, allowed)
+    yield _worst(["mean number of sites visited"], means[0], means[1], allowed)
     of_squares = max(np.std((each - each.mean()) ** 2) for each in both)
     of_spread = of_squares / (2 * max(spreads) + 1e-9)
     allowed = _SPREAD_MISS * max(spreads) + chance * of_spread + _ERRORS * noise
-    yield _worst(["spread of that number"], *spreads, allowed)
+    yield _worst(["spread of that number"], spreads[0], spreads[1], allowed)
     longest = max(each.max() for each in both) + 1
     seen, drawn = (np.bincount(each, minlength=longest).cumsum() / len(each) for each in both)
     if not data.frame.nonempty:

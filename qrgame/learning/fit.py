@@ -155,7 +155,7 @@ def learn(
     with within(time_limit):
         prior = SitePrior(frame, free, features.columns)
         fitter = Fitter(prior, features.columns, selector, effort, rng)
-        search = Search(fitter, data, model, rng, site_weights=not paper)
+        search = Search(fitter, data, model)
         job = _Job(records, test, search, features, seed)
         return job.as_published() if paper else job.best()
 
@@ -211,18 +211,8 @@ class _Job:
         return self._described(fitted, effects, trial.scores, rng)
 
     def as_published(self) -> Fit:
-        search = self.search
-        scores = None
-        if search.held.any():
-            fitted = self._xor_cd(search.train)[0]
-            scores = search.scored(fitted).scores if fitted.sums.normalised else None
-        fitted, feature_weights = self._xor_cd(search.data)
-        effects = SiteEffects.none(fitted.data)
-        return self._described(fitted, effects, scores, search.rng, feature_weights)
-
-    def _xor_cd(self, data: Data) -> tuple[Fitted, Floats]:
-        """The fit to these sets, and its feature weights."""
         fitter = self.search.fitter
+        data = self.search.plain.data
         size = data.frame.size
         unit = data.frame.reward_unit or 0.0
         family = Family(all_pairs(size), data.frame.nonempty)
@@ -243,7 +233,9 @@ class _Job:
             couplings=found.model.couplings,
             prevalence=np.zeros((2, 1)),
         )
-        return fitter.at(data, Form(family), point, normalise=True), found.feature_weights
+        fitted = fitter.at(data, Form(family), point, normalise=True)
+        effects = SiteEffects.none(data)
+        return self._described(fitted, effects, None, fitter.rng, found.feature_weights)
 
     def _described(
         self,
@@ -288,7 +280,7 @@ class _Job:
             model=fitted.form.name,
             types=types,
             model_in_words=model_in_words(fitted.form, types, rewarded=bool(unit)),
-            models=search.best_scores(),
+            models=search.best_scores() if held_out else {},
             reward_weight_interval=interval,
             site_weights=effects.own_weights,
             most_rewards=None if records.rewards is None else _most_rewards(records),

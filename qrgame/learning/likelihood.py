@@ -160,6 +160,7 @@ class Likelihood:
         pairs = form.family.graph.pairs
         levels = data.levels.max() + 1
         self._level_visits = np.bincount(data.set_levels, data.sizes, levels)
+        self._by_level = summing(data.levels)
         self._pair_visits = np.zeros(0)
         if len(pairs):
             self._pair_visits = (data.visits.T @ data.visits)[tuple(pairs.T)]
@@ -287,7 +288,7 @@ class Likelihood:
         totals = sums(point.parameters(data))
         log_prior = self.log_prior(point)
         value, posterior = self.classify(point, totals.log_partitions, log_prior)
-        self.cells_evaluated += totals.cells + 2 * posterior.size + flat.size
+        self.cells_evaluated += totals.cells + posterior.size + flat.size
         if known is not None:
             posterior = known
         visits, pair_visits = totals.expected(self.counts(posterior).reshape(-1, groups.columns))
@@ -298,7 +299,7 @@ class Likelihood:
         slope = Point(
             utilities=visits.sum(axis=0) - (groups.by_site @ posterior).T,
             weights=np.einsum("sti,si->t", visits, data.felt) - groups.earned @ posterior,
-            levels=np.bincount(data.levels, visits.sum(axis=(1, 2))) - self._level_visits,
+            levels=self._by_level @ visits.sum(axis=(1, 2)) - self._level_visits,
             couplings=pair_visits - self._pair_visits,
             prevalence=groups.design.T @ surplus,
         )

@@ -5,18 +5,17 @@ too few periods, a fifth of the visitors take their place. A model replaces the 
 it `beats` it. The list is made of ladders, each climbed for as long as its rungs keep winning and
 the counted work allows:
 
-    given-size   one type; three that differ in response; then ever more that differ in taste
+    given-size   one type, or three that differ in response; then ever more that differ in taste
     types        the same, but rewards can add visits
     coupled      ever weaker ridges on the couplings
 
 Two things matter to a plan and hardly show in that score: whether rewards add visits, and whether
-some visitors are always keen. Each is asked once, and says which ladders come first.
+some visitors are far keener on them. Each is asked once, and says which ladders come first.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, product
 from typing import NamedTuple
 
 import numpy as np
@@ -34,7 +33,7 @@ from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError, OutOfReach
 
 _PRICE_OF_A_PAIR = 2e-6
-_PRICE_OF_A_FOLLOWER = 3e-4
+_PRICE_OF_A_FOLLOWER = 1e-4
 """Pairs and followers slow every later solve, so each must earn this much log-likelihood a set."""
 _PRICE_OF_LASTING_TASTES = 0.05
 """Tastes blur the keen type, on which a payout rests. Only strong neighbourhoods are worth that."""
@@ -57,13 +56,16 @@ _FIRST_COUPLING = 0.15
 """The first ridge holds every coupling to about this, which any sampler reaches."""
 _RIDGE_STEP = 3.0
 _WEAKEST_RIDGE = 0.05
+_LEAST_GAIN = 3e-4
+"""In log-likelihood a set. A ridge that gains less is the last."""
 _BUSIEST = 1000
 """The sites among which pairs are screened."""
+_SCREENING_RIDGES = 3.0 ** np.arange(6)
 _RUNNERS_UP = 3
 """If the best model fails the check, those among this many of the best are checked too."""
 _PRIOR_LOG_ODDS = 1.5
 """That rewards only move visits: in doubt, a forecast promises no new ones."""
-_CLEAR_LOG_ODDS = 2.0
+_CLEAR_LOG_ODDS = 3.0
 
 
 class Trial(NamedTuple):
@@ -83,243 +85,40 @@ class Trial(NamedTuple):
         return each * len(self.scores)
 
 
-Ladder = Callable[[], Iterator[Trial]]
-
-
 class Search:
-    def __init__(
-        self, fitter: Fitter, data: Data, model: str, rng: Generator, *, site_weights: bool
-    ) -> None:
+    def __init__(self, fitter: Fitter, data: Data, model: str) -> None:
         self.fitter = fitter
         self.model = model
-        self.rng = rng
         frame = data.frame
         self.family = Family(Graph.joining(frame.size, []), frame.nonempty)
         self.plain = fitter.fit(data, Form(self.family))
         """Independent sites with one reward weight, fitted to all the sets."""
-        fitted = self.plain
-        if site_weights and fitted.responds:
-            fitted = fitter.with_site_effects(fitted)[0]
+        fitted = fitter.with_site_effects(self.plain)[0] if self.plain.responds else self.plain
         self.data = fitted.data
-        self.held, self.by_period = data.held_out(rng)
+        self.held, self.by_period = data.held_out(fitter.rng)
         self.train = self.data.take(~self.held)
         self.unseen = self.data.take(self.held)
         self.log_odds = _log_odds_of_moving(fitted) if frame.follows_time else 0.0
-        self.independent = self.scored(fitter.fit(self.train, fitted.form, fitted.point))
+        self.independent = self._scored(fitter.fit(self.train, fitted.form, fitted.point))
         self.tried: list[Trial] = []
         self.limited = False
         """Whether couplings that might have helped were out of the sampler's reach."""
         self.out_of_work = False
 
-    @property
-    def unsure(self) -> bool:
-        """Whether the periods leave it open if rewards add visits."""
-        asked = self.model == "auto" and self.data.frame.follows_time
-        return asked and abs(self.log_odds - _PRIOR_LOG_ODDS) < _CLEAR_LOG_ODDS
-
-    def _lists(self) -> list[list[Ladder]]:
-        """The ladders to climb, and then those to fall back on while no model passes the check."""
-        if self.model == "given-size" and not self._sizes_can_be_given:
-            raise InputError("model: these sets are too large for given-size")
-        plain: list[Ladder] = [lambda: iter([self.independent])]
-        if self.model == "coupled":
-            return [[*plain, self._couplings]]
-        searched = self.held.any() and self.data.frame.size > 1
-        if self.model == "independent" or (self.model == "auto" and not searched):
-            return [plain]
-        lists: list[list[Ladder]] = []
-        for choices in self._given_sizes():
-            if self._responses_last:
-                lists.append([partial(self._lasting, each) for each in choices])
-            ladders: list[Ladder] = [partial(self._anonymous, each) for each in choices]
-            if self.model == "auto" and not all(choices):
-                ladders.append(self._couplings)
-            lists.append(ladders)
-        return lists
-
-    def _given_sizes(self) -> list[list[bool]]:
-        """Whether to give the sizes: both ways compete, unless the periods clearly favour one."""
-        if self.model != "auto" or not self._sizes_can_be_given:
-            return [[self.model == "given-size"]]
-        likelier = self.log_odds > 0
-        if abs(self.log_odds) > _CLEAR_LOG_ODDS:
-            return [[likelier], [not likelier]]
-        return [[likelier, not likelier]]
-
-    @property
-    def _sizes_can_be_given(self) -> bool:
-        largest = self.data.frame.largest
-        return largest <= min(_LARGEST_GIVEN_SIZE, _MOST_CELLS // self.data.posted.size)
-
-    @cached_property
-    def _responses_last(self) -> bool:
-        """Whether visitors differ in their response from period to period, by Schwarz's criterion.
-
-        A few keen visitors can earn half of a payout. They hardly show among anonymous sets, and a
-        fifth of the records has too few of their visits to judge by, so this asks all the records.
-        """
-        if not (self.held.any() and self.data.panel):
-            return False
-        form = Form(self.family, given_size=self._sizes_can_be_given)
-        one = self.fitter.fit(self.data, form, self.independent.point)
-        if not (one.responds and self._can_afford(form, len(_RESPONSES))):
-            return False
-        gain = self._by_response(one, lasting=True).value - one.value
-        return bool(gain > np.log(self.data.clusters.max() + 1) + 1)
-
     def ranked(self, on_leader: Callable[[Trial], None]) -> Iterator[Trial]:
         """The models to check, the best first. `on_leader` hears of each best so far."""
         for ladders in self._lists():
+            trials = chain.from_iterable(ladders)
+            simplest = best = next(trials)
             first = len(self.tried)
-            best = None
-            for trial in chain.from_iterable(ladder() for ladder in ladders):
+            for trial in chain([simplest], trials):
                 self.tried.append(trial)
-                if best is None or self._beats(trial, best):
+                if trial is best or self._beats(trial, best):
                     best = trial
                     on_leader(best)
-            if best is None:
-                continue
-            simplest, *others = self.tried[first:]
-            others.sort(key=lambda trial: -trial.scores.sum())
+            others = sorted(self.tried[first + 1 :], key=lambda trial: -trial.scores.sum())
             yield best
             yield from (trial for trial in [*others[:_RUNNERS_UP], simplest] if trial is not best)
-
-    def best_scores(self) -> dict[str, float]:
-        """The highest mean held-out score under each model's name."""
-        trials = sorted([self.independent, *self.tried], key=lambda trial: trial.scores.sum())
-        return {each.form.name: float(each.scores.mean()) for each in trials if self.held.any()}
-
-    def _beats(self, one: Trial, other: Trial) -> bool:
-        labels = self.data.clusters[self.held]
-        return beats(one.scores - other.scores, labels, one.price - other.price)
-
-    def _can_go_on(self) -> bool:
-        allowed = _WORK + _WORK_FOR_A_VISIT * self.data.visits.nnz
-        self.out_of_work = self.model == "auto" and self.fitter.work > allowed
-        return bool(self.held.any()) and not self.out_of_work
-
-    def scored(self, fitted: Fitted) -> Trial:
-        point = fitted.point.at_level(fitted.recent_level)
-        scores = fitted.scores(self.unseen, fitted.sums, point, fitted.mix(fitted.recency))
-        return Trial(fitted.form, fitted.point, scores, self._followers(fitted.form))
-
-    def _by_response(self, one: Fitted, lasting: bool) -> Fitted:
-        """Types that differ in their response to rewards, from a fit of one type."""
-        start = one.point.of_types(np.zeros(len(_RESPONSES), dtype=np.int64))
-        start = start._replace(weights=start.weights * _RESPONSES)
-        form = one.form._replace(types=len(_RESPONSES), responses=True, lasting=lasting)
-        return self.fitter.fit(one.data, form, start)
-
-    def _by_taste(self, fewer: Fitted, types: int) -> Fitted:
-        """So many types with their own tastes. The commoner a type, the more copies it starts."""
-        shares = fewer.shares.mean(axis=0)
-        new = types - len(shares)
-        copied = np.searchsorted(shares.cumsum(), (np.arange(new) + 0.5) / new)
-        parents = np.r_[np.arange(len(shares)), copied]
-        start = fewer.point.of_types(parents)
-        start.prevalence[0] -= np.log(np.bincount(parents))[parents]
-        noise = self.rng.normal(0, _TASTE_NOISE, start.utilities.shape)
-        start = start._replace(utilities=start.utilities + noise)
-        return self.fitter.fit(self.train, fewer.form._replace(types=types, tastes=True), start)
-
-    def _one_type(self, given_size: bool) -> Fitted:
-        form = Form(self.family, given_size=given_size)
-        return self.fitter.fit(self.train, form, self.independent.point)
-
-    def _lasting(self, given_size: bool) -> Iterator[Trial]:
-        """Each visitor is of one type throughout."""
-        fitted = self._by_response(self._one_type(given_size), lasting=True)
-        yield self.scored(fitted)
-        yield from self._tastes(fitted)
-
-    def _anonymous(self, given_size: bool) -> Iterator[Trial]:
-        """Each set is of a type of its own, whoever made it."""
-        fitted = self._one_type(given_size)
-        one = self.scored(fitted)
-        yield one
-        if fitted.responds and self._can_afford(one.form, len(_RESPONSES)):
-            three = self._by_response(fitted, lasting=False)
-            trial = self.scored(three)
-            yield trial
-            if self._beats(trial, one):
-                fitted = three
-        yield from self._tastes(fitted)
-
-    def _tastes(self, fitted: Fitted) -> Iterator[Trial]:
-        """Twice as many types each time."""
-        last = self.scored(fitted)
-        while self._can_afford(last.form, types := max(2 * last.form.types, _FEWEST_TASTES)):
-            fitted = self._by_taste(fitted, types)
-            trial = self.scored(fitted)
-            yield trial
-            if not self._beats(trial, last):
-                return
-            last = trial
-
-    def _followers(self, form: Form) -> int:
-        return form.types * (len(np.unique(self.data.sizes)) if form.given_size else 1)
-
-    def _can_afford(self, form: Form, types: int) -> bool:
-        followers = self._followers(form._replace(types=types))
-        cells = max(followers * self.data.posted.size, types * len(self.train))
-        small = types <= _MOST_TYPES and followers <= _MOST_FOLLOWERS and cells <= _MOST_CELLS
-        return small and self._can_go_on()
-
-    def _couplings(self) -> Iterator[Trial]:
-        """On each graph, ever weaker ridges, until the score falls or the sampler gives out."""
-        if not self._can_go_on() or (self.model == "auto" and not self._pairs_are_left()):
-            return
-        plain = self.fitter.fit(self.train, self.independent.form, self.independent.point)
-        together = self.train.visits.T @ self.train.visits
-        for graph in coupling_graphs(self.train):
-            expected = len(self.train) * self.data.frame.rates[graph.pairs].prod(axis=1)
-            excess = np.abs(together[tuple(graph.pairs.T)] - expected).max()
-            ridge = max(float(excess), 1.0) / _FIRST_COUPLING
-            form = Form(Family(graph, self.family.nonempty))
-            last = plain
-            best = self.independent._replace(
-                point=plain.point._replace(couplings=np.zeros(len(graph.pairs)))
-            )
-            while ridge >= _WEAKEST_RIDGE and self._can_go_on():
-                try:
-                    last = self.fitter.fit(self.train, form._replace(ridge=ridge), best.point, last)
-                except OutOfReach:
-                    self.limited = True
-                    break
-                trial = self.scored(last)
-                yield trial
-                if np.mean(trial.scores - best.scores) < _PRICE_OF_A_FOLLOWER:
-                    break
-                best = trial
-                ridge /= _RIDGE_STEP
-
-    def _pairs_are_left(self) -> bool:
-        """Whether couplings could beat the best model so far, which is far cheaper than trying.
-
-        Each pair that it misses is fitted alone, as a Poisson count, on top of that model. If such
-        pairs add little to it on the held-out sets, then couplings alone will not catch up.
-        """
-        if Listed.takes(self.data):
-            return True
-        best = max(self.tried, key=lambda trial: trial.scores.sum())
-        fitted = self.fitter.at(self.train, best.form, best.point)
-        busy = np.argsort(-self.data.frame.rates, kind="stable")[:_BUSIEST]
-        seen = self.train.pair_rates(busy)
-        made = fitted.simulate(self.train, self.fitter.effort, self.rng).pair_rates(busy)
-        ridges = _RIDGE_STEP ** np.arange(6)[:, None] / len(self.train)
-        steps = np.log((seen + ridges) / (made + ridges))
-        # Many weak couplings are tried, and a few strong ones.
-        strong = steps[0] * (seen - made) * len(self.train) > 2 * np.log(len(busy))
-        steps = np.r_[steps, steps[:2] * strong]
-        later = fitted.simulate(self.unseen, self.fitter.effort, self.rng).pair_rates(busy)
-        costs = np.expm1(steps) @ later
-        top = np.argmax(steps @ self.unseen.pair_rates(busy) - costs)
-        couplings = np.zeros((len(busy), len(busy)))
-        couplings[np.triu_indices(len(busy), 1)] = steps[top]
-        visits = self.unseen.visits[:, busy]
-        gains = (visits * (visits @ couplings)).sum(axis=1) - costs[top]
-        explained = np.sum(best.scores - self.independent.scores)
-        return beats(gains, self.data.clusters[self.held], price=explained / 2)
 
     def final(self, trial: Trial, rng: Generator) -> tuple[Fitted, SiteEffects]:
         """The trial's model, fitted to all the sets."""
@@ -335,6 +134,182 @@ class Search:
             fitted = fitter.fit(self.data, form, fitted.point.of_types(kept))
         return fitter.with_site_effects(fitted)
 
+    def best_scores(self) -> dict[str, float]:
+        """The highest mean held-out score under each model's name."""
+        trials = sorted([self.independent, *self.tried], key=lambda trial: trial.scores.sum())
+        return {each.form.name: float(each.scores.mean()) for each in trials}
+
+    @property
+    def unsure(self) -> bool:
+        """Whether the periods leave it open if rewards add visits."""
+        asked = self.model == "auto" and self.data.frame.follows_time
+        return asked and abs(self.log_odds - _PRIOR_LOG_ODDS) < _CLEAR_LOG_ODDS
+
+    def _lists(self) -> Iterator[list[Iterable[Trial]]]:
+        """The ladders to climb, and then those to fall back on while no model passes the check."""
+        searched = self.held.any() and self.data.frame.size > 1
+        if self.model == "coupled":
+            yield [[self.independent], self._couplings()]
+        elif self.model == "independent" or (self.model == "auto" and not searched):
+            yield [[self.independent]]
+        else:
+            responses = [True, False] if self._responses_differ() else [False]
+            for given_sizes, differ in product(self._given_sizes(), responses):
+                ladders: list[Iterable[Trial]] = [self._types(each, differ) for each in given_sizes]
+                if self.model == "auto" and not all(given_sizes):
+                    ladders.append(self._couplings())
+                yield ladders
+
+    def _given_sizes(self) -> list[list[bool]]:
+        """Whether to give the sizes: both ways compete, unless the periods clearly favour one."""
+        if self.model == "given-size" and not self._sizes_can_be_given:
+            raise InputError("model: these sets are too large for given-size")
+        if self.model != "auto" or not self._sizes_can_be_given:
+            return [[self.model == "given-size"]]
+        likelier = self.log_odds > 0
+        if abs(self.log_odds) > _CLEAR_LOG_ODDS:
+            return [[likelier], [not likelier]]
+        return [[likelier, not likelier]]
+
+    @property
+    def _sizes_can_be_given(self) -> bool:
+        largest = self.data.frame.largest
+        return largest <= min(_LARGEST_GIVEN_SIZE, _MOST_CELLS // self.data.posted.size)
+
+    def _responses_differ(self) -> bool:
+        """Whether some visitors are keener on rewards than others, by Schwarz's criterion.
+
+        A few keen visitors can earn half of a payout, yet a fifth of the records has too few of
+        their visits to judge by. So this asks all the records.
+        """
+        form = Form(self.family, given_size=self._sizes_can_be_given)
+        if not (self.plain.responds and self._can_afford(form, len(_RESPONSES))):
+            return False
+        one = self.fitter.fit(self.data, form, self.independent.point)
+        three = self._by_response(one)
+        repeats = 1 if three.form.lasting else self.data.dependence
+        return bool(three.value - one.value > repeats * (np.log(self.data.clusters.max() + 1) + 1))
+
+    def _types(self, given_size: bool, responses: bool) -> Iterator[Trial]:
+        """One type, or three that differ in response; then twice as many each time, by taste."""
+        form = Form(self.family, given_size=given_size)
+        fitted = self.fitter.fit(self.train, form, self.independent.point)
+        if responses:
+            fitted = self._by_response(fitted)
+        last = self._scored(fitted)
+        yield last
+        while self._can_afford(form, types := max(2 * last.form.types, _FEWEST_TASTES)):
+            fitted = self._by_taste(fitted, types)
+            trial = self._scored(fitted)
+            yield trial
+            if not self._beats(trial, last):
+                return
+            last = trial
+
+    def _by_response(self, one: Fitted) -> Fitted:
+        start = one.point.of_types(np.zeros(len(_RESPONSES), dtype=np.int64))
+        start = start._replace(weights=start.weights * _RESPONSES)
+        form = one.form._replace(types=len(_RESPONSES), responses=True, lasting=self.data.panel)
+        return self.fitter.fit(one.data, form, start)
+
+    def _by_taste(self, fewer: Fitted, types: int) -> Fitted:
+        """The commoner a type, the more of the new ones start as its copies."""
+        shares = fewer.shares.mean(axis=0)
+        new = types - len(shares)
+        copied = np.searchsorted(shares.cumsum(), (np.arange(new) + 0.5) / new)
+        parents = np.r_[np.arange(len(shares)), copied]
+        start = fewer.point.of_types(parents)
+        start.prevalence[0] -= np.log(np.bincount(parents))[parents]
+        noise = self.fitter.rng.normal(0, _TASTE_NOISE, start.utilities.shape)
+        start = start._replace(utilities=start.utilities + noise)
+        return self.fitter.fit(self.train, fewer.form._replace(types=types, tastes=True), start)
+
+    def _couplings(self) -> Iterator[Trial]:
+        """On each graph, ever weaker ridges, until the score stalls or the sampler gives out."""
+        if not self._can_go_on() or (self.model == "auto" and not self._pairs_are_left()):
+            return
+        plain = self.fitter.at(self.train, self.independent.form, self.independent.point)
+        together = self.train.visits.T @ self.train.visits
+        for graph in coupling_graphs(self.train):
+            expected = len(self.train) * self.data.frame.rates[graph.pairs].prod(axis=1)
+            excess = np.abs(together[tuple(graph.pairs.T)] - expected).max()
+            ridge = max(float(excess), 1.0) / _FIRST_COUPLING
+            form = Form(Family(graph, self.family.nonempty), ridge=ridge)
+            fitted = plain
+            uncoupled = plain.point._replace(couplings=np.zeros(len(graph.pairs)))
+            last = self.independent._replace(point=uncoupled)
+            while form.ridge >= _WEAKEST_RIDGE and self._can_go_on():
+                try:
+                    fitted = self.fitter.fit(self.train, form, last.point, near=fitted)
+                except OutOfReach:
+                    self.limited = True
+                    break
+                trial = self._scored(fitted)
+                yield trial
+                if np.mean(trial.scores - last.scores) < _LEAST_GAIN:
+                    break
+                last = trial
+                form = form._replace(ridge=form.ridge / _RIDGE_STEP)
+
+    def _pairs_are_left(self) -> bool:
+        """Whether couplings could beat the best model so far, which is far cheaper than trying.
+
+        If they add little on top of that model, then by themselves they will not catch up with it.
+        """
+        if Listed.takes(self.data):
+            return True
+        best = max(self.tried, key=lambda trial: trial.scores.sum())
+        fitted = self.fitter.at(self.train, best.form, best.point)
+        gains = _gains_from_pairs(fitted, self.unseen, self.fitter.effort, self.fitter.rng)
+        lead = np.sum(best.scores - self.independent.scores)
+        return beats(gains, self.data.clusters[self.held], price=lead / 2)
+
+    def _scored(self, fitted: Fitted) -> Trial:
+        point = fitted.point.at_level(fitted.recent_level)
+        scores = fitted.scores(self.unseen, fitted.sums, point, fitted.mix(fitted.recency))
+        return Trial(fitted.form, fitted.point, scores, self._followers(fitted.form))
+
+    def _beats(self, one: Trial, other: Trial) -> bool:
+        """More of the same, be it types or a weaker ridge, need only pay its price."""
+        gains = one.scores - other.scores
+        price = one.price - other.price
+        if one.form._replace(types=other.form.types, ridge=other.form.ridge) == other.form:
+            return bool(gains.sum() > price)
+        return beats(gains, self.data.clusters[self.held], price)
+
+    def _followers(self, form: Form) -> int:
+        return form.types * (len(np.unique(self.data.sizes)) if form.given_size else 1)
+
+    def _can_afford(self, form: Form, types: int) -> bool:
+        followers = self._followers(form._replace(types=types))
+        cells = max(followers * self.data.posted.size, types * len(self.train))
+        small = types <= _MOST_TYPES and followers <= _MOST_FOLLOWERS and cells <= _MOST_CELLS
+        return small and self._can_go_on()
+
+    def _can_go_on(self) -> bool:
+        allowed = _WORK + _WORK_FOR_A_VISIT * self.data.visits.nnz
+        self.out_of_work = self.model == "auto" and self.fitter.work > allowed
+        return bool(self.held.any()) and not self.out_of_work
+
+
+def _gains_from_pairs(fitted: Fitted, unseen: Data, draws: int, rng: Generator) -> Floats:
+    """To each unseen set, if every pair that the fit misses is mended alone, as a Poisson count."""
+    data = fitted.data
+    busy = np.argsort(-data.frame.rates, kind="stable")[:_BUSIEST]
+    seen = data.pair_rates(busy)
+    made = fitted.simulate(data, draws, rng).pair_rates(busy)
+    ridges = _SCREENING_RIDGES[:, None] / len(data)
+    steps = np.log((seen + ridges) / (made + ridges))
+    # Many weak couplings are tried, and a few strong ones.
+    strong = steps[0] * (seen - made) * len(data) > 2 * np.log(len(busy))
+    steps = np.r_[steps, steps[:2] * strong]
+    costs = np.expm1(steps) @ fitted.simulate(unseen, draws, rng).pair_rates(busy)
+    best = np.argmax(steps @ unseen.pair_rates(busy) - costs)
+    couplings = np.zeros((len(busy), len(busy)))
+    couplings[np.triu_indices(len(busy), 1)] = steps[best]
+    visits = unseen.visits[:, busy]
+    return (visits * (visits @ couplings)).sum(axis=1) - costs[best]
+
 
 def _log_odds_of_moving(independent: Fitted) -> float:
     """The posterior log-odds that rewards move visits, rather than add them.
@@ -345,7 +320,7 @@ def _log_odds_of_moving(independent: Fitted) -> float:
     data = independent.data
     visits = data.seen.sum(axis=1) + 1
     point = independent.point.at_level(independent.point.levels.mean())
-    added = independent.visits(point, data.counts[:, None, None]).sum(axis=(1, 2))
+    added = independent.visits(point, 1.0 * data.counts[:, None, None]).sum(axis=(1, 2))
     chance = data.sizes.var() / data.sizes.mean() / visits
     moving = drift(np.log(visits / (data.counts + 1)), chance)
     adding = drift(np.log(visits / (added + 1)), chance)

@@ -61,7 +61,7 @@ def contrastive_divergence(
 
     _refuse_if_slow(blank.with_parameters(parameters.copy()), sampler, rng.spawn(1)[0])
     observed = [blank.moments(b.sets, np.full(len(b.sets), 1 / len(b.sets))) for b in batches]
-    for number in np.resize(rng.permutation(len(batches)), ITERATIONS):
+    for number in np.resize(rng.permutation(len(batches)), ITERATIONS).tolist():
         check_deadline()
         batch = batches[number]
         sampled = sampler.estimate(model_under(batch.rewards, batch.offsets), SAMPLES, rng).moments
@@ -73,13 +73,12 @@ def contrastive_divergence(
 
 
 def _refuse_if_slow(start: ChoiceModel, sampler: Sampler, rng: Generator) -> None:
-    """`learn` makes two runs, one for the held-out score."""
     try:
-        if (seconds := 2 * ITERATIONS * sampler.cost(start, rng)) > _MOST_SECONDS:
+        if (seconds := ITERATIONS * sampler.cost(start, rng)) > _MOST_SECONDS:
             raise OutOfReach(f"they would take about {seconds / 3600:.1f} hours")
     except OutOfReach as reason:
         raise OutOfReach(
             f"the paper's settings couple all {len(start.couplings):,} pairs of sites and sample "
-            f"{2 * ITERATIONS} times, which is beyond {sampler.name}: {reason}. Keep fewer sites "
+            f"{ITERATIONS} times, which is beyond {sampler.name}: {reason}. Keep fewer sites "
             "(--top), name --sampler gibbs, which has no guarantee, or leave out --paper"
         ) from None

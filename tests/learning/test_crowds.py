@@ -201,7 +201,7 @@ def test_any_records_give_a_game_that_saves_and_forecasts(seed, model, count):
 
 def test_refusals_come_at_once():
     records, slow = baskets(), type("Slow", (ExactSampler,), {"cost": lambda *_: 60.0})()
-    with pytest.raises(OutOfReach, match=r"8\.3 hours"):
+    with pytest.raises(OutOfReach, match=r"4\.2 hours"):
         learn(records, paper=True, sampler=slow)
     with pytest.raises(OutOfTime):
         learn(records, time_limit=1e-9)

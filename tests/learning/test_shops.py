@@ -94,7 +94,6 @@ def test_a_time_limit_keeps_the_best_model_that_passed_and_otherwise_changes_not
         raise OutOfTime("the time limit has passed")
 
     monkeypatch.setattr(selection.Search, "_by_taste", late)
-    monkeypatch.setattr(selection.Search, "_responses_last", False)
     fit = learn(records, time_limit=1e6)
     assert fit.check.passed
     assert "time limit" in fit.notes[-1] == fit.report["notes"][-1]
