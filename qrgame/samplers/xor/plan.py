@@ -24,11 +24,16 @@ _SCANNED_BITS = 28
 """A scan goes through a cell of this many bits in about a second."""
 _QUICK_SCAN_BITS = 24
 """Pools are made larger than delta needs only while their cells stay this small."""
-_MOST_TOP_SETS = 1 << 16
+_LEAST_TOP_SETS = 64
+"""A mode that is too rare to be hashed into a pool may matter under other rewards."""
 _QUICK_TOP_SETS = 1 << 13
 """So many are listed in a few hundredths of a second."""
-_LONGER = 16
+_AMPLE_TOP_SETS = 1 << 15
+"""A list is made longer than this only to save time on scans."""
+_MOST_TOP_SETS = 1 << 19
+_LONGER = 4
 """A list of top sets that is too short is made this many times as long."""
+_TOP_SET_SECONDS = 8e-6
 _FLAT = 0.2
 """With this share of Z unlisted, the top sets are too loose a lower bound on it."""
 _QUERY_SECONDS = 0.02
@@ -55,11 +60,11 @@ class Plan:
     @property
     def seconds(self) -> float:
         """For one pool, predicted from operation counts."""
-        bits = min(self.hashing.cell_bits, 200)
+        bits = self.hashing.cell_bits
         if self.hashing.top.complete:
             return 0.0
         if self.hashing.by_scan:
-            return _SCAN_SECONDS + _POINT_SECONDS * 2**bits
+            return _scan_seconds(bits)
         queries = 1 + self.mu * self.hashed_share
         rows = max(self.hashing.model.size / SMALL_CORE, 1) ** 2
         return queries * _QUERY_SECONDS * rows * 2 ** max(bits - _EASY_BITS, 0)
@@ -72,7 +77,7 @@ class Plan:
 
 def rough_plan(core: Core, mu: float) -> Plan:
     """A plan to predict the time by. It takes no query, and no long search."""
-    top = _long_enough(core, mu, worth=1, most=_QUICK_TOP_SETS)
+    top = _long_enough(core, mu, worth=1, pools=1, most=_QUICK_TOP_SETS)
     return _plan(core, top, mu, top.log_weight)
 
 
@@ -80,7 +85,7 @@ def make_plan(
     core: Core, mu: float, *, worth: float, pools: int, may_scan: bool, rng: Generator
 ) -> Plan:
     """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap."""
-    top = _long_enough(core, mu, worth, most=_MOST_TOP_SETS)
+    top = _long_enough(core, mu, worth=worth, pools=pools, most=_MOST_TOP_SETS)
     may_scan = may_scan and _scannable(core)
     log_lower = top.log_weight
     if top.unlisted_share > _FLAT:
@@ -106,7 +111,7 @@ def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
     heavy = min(np.count_nonzero(top.shares_from > share), len(top) - 1)
     levels = hashing.levels(top.utilities)
     shallow = np.count_nonzero(levels < core.model.size - _EASY_BITS)
-    count = max(heavy, shallow, 1)
+    count = max(heavy, shallow, min((len(top) + 1) // 2, _LEAST_TOP_SETS))
     lightest = float(top.shares_from[max(count, np.count_nonzero(levels == 0)) :][:1].sum())
     unlisted = max(top.unlisted_share, -math.expm1(top.log_weight - log_lower))
     return Plan(
@@ -118,20 +123,28 @@ def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
     )
 
 
-def _long_enough(core: Core, mu: float, worth: float, most: int) -> TopSets:
+def _long_enough(core: Core, mu: float, *, worth: float, pools: int, most: int) -> TopSets:
     """More top sets leave less weight to hash, and a smaller cell to find it in."""
     top = core.top
     count = len(top)
     while math.isfinite(top.floor) and count < most:
-        cell_bits = Hashing(core.model, top, top.log_weight - math.log(mu)).cell_bits
-        if cell_bits <= _EASY_BITS and top.most_unlisted * worth <= 1:
+        bits = Hashing(core.model, top, top.log_weight - math.log(mu)).cell_bits
+        count *= _LONGER
+        if count <= _AMPLE_TOP_SETS:
+            pays = bits > _EASY_BITS or top.most_unlisted * worth > 1
+        else:
+            pays = pools * _scan_seconds(bits) > count * _TOP_SET_SECONDS
+        if not pays:
             break
-        count = min(count * _LONGER, most)
         try:
             top = proved_top_sets(core.oracle, count)
         except OutOfReach:
             break
     return top
+
+
+def _scan_seconds(bits: int) -> float:
+    return _SCAN_SECONDS + _POINT_SECONDS * 2.0**bits
 
 
 def _pilot_bound(core: Core, top: TopSets, may_scan: bool, rng: Generator) -> float:

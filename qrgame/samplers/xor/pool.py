@@ -26,6 +26,7 @@ LN2 = math.log(2)
 _MOST_SCANNED_MEMBERS = 1 << 20
 _MOST_QUERIED_MEMBERS = 1 << 12
 """Each costs a query, and a row in every later one."""
+_HOPELESS_BITS = 200
 _RATED_SETS = 1024
 """The best so many sets are enough to show which sites vary."""
 
@@ -55,7 +56,7 @@ class Hashing:
     @property
     def cell_bits(self) -> int:
         """The hashed members lie among about 2 to the power of this many points."""
-        return max(self.model.size - self.first_level, 0)
+        return min(max(self.model.size - self.first_level, 0), _HOPELESS_BITS)
 
     def thresholds(self, levels: Ints) -> Floats:
         """A utility that every set of each level has, despite rounding."""
