@@ -29,8 +29,8 @@ _CONDITIONED_PASSES, _CONDITIONED_TOLERANCE = 30, 2e-3
 """The same after each site is drawn, which must be quick."""
 _UNDAMPED_PASSES, _DAMPING = 10, 0.5
 """Damping calms messages that have failed to settle by themselves."""
-_MESSAGES_HELD, _MESSAGES_A_PASS = 1 << 21, 1 << 15
-"""For a batch of draws: the first bounds the memory, and the second fits the processor's cache."""
+_MESSAGES_AT_ONCE = 1 << 21
+"""It bounds the memory of a batch of draws."""
 _MESSAGE_SECONDS = 1e-8
 
 
@@ -71,9 +71,7 @@ class Beliefs:
 
     def conditioned(self, rng: Generator, count: int) -> Sets:
         """Draw one site at a time, and propagate again."""
-        edges, size = len(self._heard), self.model.size
-        a_pass = 1 + edges**2 // size**2  # news seldom travels more than two steps
-        batch = 1 + min(_MESSAGES_HELD // (edges + size), _MESSAGES_A_PASS // a_pass)
+        batch = 1 + _MESSAGES_AT_ONCE // (len(self._heard) + self.model.size)
         sets = np.empty((count, self.model.size), bool)
         for some in np.split(sets, range(batch, count, batch)):
             self._fill(some, rng)
@@ -127,9 +125,10 @@ class Beliefs:
             change = (1 - damping) * (messages - heard[edges])
             heard[edges] += change
             hearers, spans = np.unique(self._hearers[edges], return_index=True)
-            odds[hearers] += np.add.reduceat(change, spans)
+            moved = np.add.reduceat(change, spans)
+            odds[hearers] += moved
             news[sending] *= damping
-            news[hearers] += np.add.reduceat(np.abs(change).max(axis=1), spans)
+            news[hearers] += np.abs(moved).max(axis=1)
 
 
 def _softplus(odds: Floats) -> Floats:
