@@ -20,6 +20,10 @@ from pyomo.repn import generate_standard_repn
 DIGIT = 1024
 """A row whose weights span no more than this is safe with any solver."""
 _READ = (pyo.Block, pyo.Constraint)
+_EASING = 1e-7
+"""Of a row's smallest weight. It is the solvers' usual tolerance."""
+_LONGEST_CHAIN = 12
+"""Of big Ms, through which a variable's size is followed."""
 _BOUND_ROUNDING = 1e-9
 """An integer's bound may miss a whole number by this much: 0.3 / 0.1 is just below 3."""
 _HOW_TO_ADD = "add each rule to the block, as in block.rule = Constraint(expr=...)"
@@ -40,9 +44,8 @@ class Row(NamedTuple):
 
     @property
     def tolerance(self) -> float:
-        """How far a solver may overstep the row. A weight that is mere rounding does not count."""
-        sizes = np.abs(self.weights).clip(max=1)
-        return float(max(1e-7 * sizes.min(initial=1), 1e-10 * sizes.max(initial=0)))
+        """How far the row is eased for a solver, so that its rounding loses no set."""
+        return _EASING * float(np.abs(self.weights).min()) if len(self.weights) else 0
 
     def sides(self) -> Iterator[tuple[NDArray[np.float64], float]]:
         """The same as inequalities: weights . variables <= limit."""
@@ -92,22 +95,36 @@ class Block:
         return Block(rows, self.lower[kept], self.upper[kept], self.integer[kept])
 
     def _rescaled(self) -> "Block":
-        """Give finer units to each real with a big M, or its tolerance would grow M-fold.
+        """Measure a real in units of the most that the rows can ask of it, if far from 1.
 
-        So load <= M y and y <= x become load <= z and z <= M x, a row that splits exactly.
+        A solver's tolerance is absolute, and each big M would multiply it. So x <= load <= M y and
+        y <= w become x <= load <= z and z <= M w, whose one wide row splits exactly.
         """
-        scales = np.ones(len(self.lower))
-        for row in self.rows:
-            sizes = np.abs(row.weights)
-            np.maximum.at(scales, row.columns, sizes / max(sizes.min(initial=np.inf), 1))
-        scales = np.where(self.integer | (scales <= DIGIT), 1, 2 ** np.floor(np.log2(scales)))
-        rows = []
-        for name, columns, weights, lower, upper in self.rows:
-            weights = weights / scales[columns]
-            shrunk = np.abs(weights)[scales[columns] > 1].min(initial=1)
-            lift = 2 ** -np.log2(shrunk).round()  # powers of two round nothing
-            rows.append(Row(name, columns, lift * weights, lift * lower, lift * upper))
-        return Block(rows, self.lower * scales, self.upper * scales, self.integer)
+        needs = self._needs()
+        far = ~self.integer & (needs > 0) & ((needs < 1 / DIGIT) | (needs > DIGIT))
+        units = 2 ** np.log2(np.where(far, needs, 1)).round()  # powers of two round nothing
+        rows = [row._replace(weights=row.weights * units[row.columns]) for row in self.rows]
+        return Block(rows, self.lower / units, self.upper / units, self.integer)
+
+    def _needs(self) -> NDArray[np.float64]:
+        """Roughly how far from zero each variable can be pushed, by integers at their worst."""
+        bounds = np.array([self.lower, self.upper])
+        given = self.integer & np.isfinite(bounds)
+        pushed = np.where(given, bounds, np.clip(0, self.lower, self.upper))
+        sides = [(row.columns, *side) for row in self.rows for side in row.sides()]
+        for _ in range(_LONGEST_CHAIN):
+            before = np.abs(pushed).max(axis=0)
+            for columns, weights, limit in sides:
+                uses_room = (weights > 0).astype(int)
+                terms = weights * pushed[uses_room, columns]
+                # Each variable may have to make room for all the others.
+                ends = ((limit - terms.sum() + terms) / weights).clip(*bounds[:, columns])
+                pushed[0, columns] = np.fmin(pushed[0, columns], np.where(uses_room, ends, np.nan))
+                pushed[1, columns] = np.fmax(pushed[1, columns], np.where(uses_room, np.nan, ends))
+            needs = np.abs(pushed).max(axis=0)
+            if (needs <= 2 * before).all():
+                return needs
+        return np.zeros(len(self.lower))  # variables that push each other on have no size
 
     @property
     def columns(self) -> tuple[list[float], list[float], list[bool]]:

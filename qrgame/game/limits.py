@@ -28,7 +28,8 @@ _SINGLE_ROW_TRIES = 2
 """Often one row alone binds: the budget, or the payout cap's tangent."""
 _SLACK_SCALE = 1e6
 """A row's slack moves so much more freely than its rewards that it does not hold them back."""
-_NEWTON_TOLERANCE = 1e-11
+_STRICTER = 1e-3
+"""A projection keeps to this share of the tolerance, which leaves the rest to its callers."""
 _NEWTON_STEPS = 200
 """Most projections take under 20, and those on 1,000 rows under 100."""
 _RIDGE, _LEAST_RIDGE = 1e-10, 1e-14
@@ -185,7 +186,7 @@ class Limits:
             return found, multipliers
         for k in np.flatnonzero(used != wanted)[:_SINGLE_ROW_TRIES]:
             step, found = _meet(point, scale, rows.weights[k], self.lower, self.upper, wanted[k])
-            if len(used) == 1 or _met(rows, found).all():
+            if len(used) == 1 or _met(rows, found, _STRICTER).all():
                 multipliers[k] = step
                 return found, multipliers
         return None
@@ -218,9 +219,9 @@ def _errors(point: Floats) -> Floats:
     return TOLERANCE * sizes + _NOISE * sizes.max(initial=1) * (sizes > 0)
 
 
-def _met(rows: LinearRows, point: Floats) -> Sets:
+def _met(rows: LinearRows, point: Floats, share: float = 1.0) -> Sets:
     used = rows.weights @ point
-    slack = np.abs(rows.weights) @ _errors(point)
+    slack = np.abs(rows.weights) @ (share * _errors(point))
     return (used >= rows.least - slack) & (used <= rows.most + slack)
 
 
@@ -245,8 +246,7 @@ def _dual_newton(
         point[free] = found[free]  # these have all their digits
         rewards, slacks = found[:size], found[size:]
         excess = weights @ rewards - slacks
-        terms = sizes @ (np.abs(rewards) + _NOISE / TOLERANCE * np.abs(rewards).max())
-        if (np.abs(excess) <= _NEWTON_TOLERANCE * terms).all():
+        if (np.abs(excess) <= _STRICTER * (sizes @ _errors(rewards))).all():
             break
         # A row whose slack is free has no say, so only the others need a system of equations.
         binding, moving = ~free[size:], free[:size]

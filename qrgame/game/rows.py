@@ -50,18 +50,21 @@ class WholeRows(NamedTuple):
             raise InputError(
                 f"constraints[{faulty.argmax()}]: has an infinite weight, or a value that is NaN"
             )
-        numbers = np.column_stack([weights, lower, upper]).astype(float)
-        as_given = (numbers == np.rint(numbers)).all(axis=1) & (totals <= LARGEST_TOTAL)
-        sources = np.arange(len(numbers))
-        if not as_given.all():
-            parts = [
-                [numbers[k]] if as_given[k] else [np.hstack(row) for row in _rescaled(numbers[k])]
-                for k in sources
-            ]
-            numbers = np.concatenate(parts)
-            sources = sources.repeat([len(part) for part in parts])
-        weights, lower, upper = numbers[:, :-2].copy(), numbers[:, -2], numbers[:, -1]
-        return cls(weights, lower.copy(), upper.copy(), sources)._tightened()
+        ends = np.column_stack([lower, upper])
+        as_given = (weights == np.rint(weights)).all(axis=1) & (ends == np.rint(ends)).all(axis=1)
+        rescaled = {}
+        for k in np.flatnonzero(~as_given | (totals > LARGEST_TOTAL)):
+            rescaled[k] = list(_rescaled(weights[k][weights[k] != 0], *ends[k]))
+        counts = [len(rescaled[k]) if k in rescaled else 1 for k in range(len(weights))]
+        sources = np.arange(len(weights)).repeat(counts)
+        whole = cls(
+            *(part[sources].astype(float, copy=False) for part in (weights, lower, upper)), sources
+        )
+        for k, rows in rescaled.items():
+            sites = np.flatnonzero(weights[k])
+            for place, row in enumerate(rows, start=int(np.searchsorted(sources, k))):
+                whole.weights[place, sites], whole.lower[place], whole.upper[place] = row
+        return whole._tightened()
 
     def met(self, sets: Sets) -> Sets:
         """For each set, and each row."""
@@ -121,18 +124,20 @@ def without_dust(numbers: Floats, largest_weight: float) -> Floats:
 
 
 def _extremes(weights: Floats) -> tuple[Floats, Floats]:
-    return np.minimum(weights, 0).sum(axis=-1), np.maximum(weights, 0).sum(axis=-1)
+    most = weights.sum(axis=-1, where=weights > 0)
+    return weights.sum(axis=-1) - most, most
 
 
-def _rescaled(numbers: Floats) -> Iterator[Row]:
-    """Rows in whole numbers that together mean the row with these weights and two bounds.
+def _rescaled(weights: Floats, lower: float, upper: float) -> Iterator[Row]:
+    """Rows in whole numbers that together mean this one.
 
     Rounding to a grid that holds the large weights can blur a set that visits only small ones.
     Such sets get a finer row, which drops the large weights that use up room, and is switched off
     by those that make room. It is implied by the given row, so it loses no set.
     """
-    numbers = without_dust(numbers, np.abs(numbers[:-2]).max())
-    weights, (lower, upper) = numbers[:-2], numbers[-2:]
+    largest = np.abs(weights).max(initial=0)
+    weights = without_dust(weights, largest)
+    lower, upper = without_dust(np.array([lower, upper]), largest)
     row, first_error = _rounded(weights, lower, upper)
     yield row
     for side, limit in (weights, upper), (-weights, -lower):

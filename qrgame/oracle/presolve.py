@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from qrgame.game.limits import Limits
 from qrgame.game.rows import ACCURACY, LARGEST_TOTAL, ROUNDING, without_dust
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
@@ -33,6 +34,7 @@ _SMALLEST, _LARGEST = 1e-100, 1e100
 """Nor is a bound followed beyond these sizes."""
 _SOLVER_NOISE = 1e-9
 """A solver's value this near to zero is tried as zero."""
+_MAGNIFIED = 1e9
 _NONE = -1
 
 
@@ -50,6 +52,7 @@ class _Sides(NamedTuple):
 
 class Presolver:
     def __init__(self, block: "Block") -> None:
+        self._block = block
         self._names: list[str] = []
         columns, weights, limits = [np.zeros(0, np.int64)], [np.zeros(0)], []
         binary = block.integer & (block.lower >= 0) & (block.upper <= 1)
@@ -96,9 +99,33 @@ class Presolver:
         """None if the rows can be met with a solver's integers, and reals near to its own."""
         integer = self._sides.integer
         bounds = np.where(integer, values.round(), self._bounds)
+        no_sites = np.zeros((1, 0), bool)
         guesses = np.where(np.abs(values) < _SOLVER_NOISE, 0, values)
-        verdict, row = _decide(self._sides, bounds, np.zeros((1, 0), bool), guesses)[0]
+        verdict, row = _decide(self._sides, bounds, no_sites, guesses)[0]
+        if verdict == UNDECIDED:
+            verdict, row = _decide(self._sides, bounds, no_sites, self._polished(bounds, guesses))[
+                0
+            ]
         return None if verdict == ALLOWED else self._names[row]
+
+    def _polished(self, bounds: Floats, values: Floats) -> Floats:
+        """The nearest values that meet the rows. A solver's meet them only to its tolerance."""
+        rows = self._block.rows
+        weights = np.zeros((len(rows), len(values)))
+        for own, row in zip(weights, rows, strict=True):
+            own[row.columns] = row.weights
+        # The correction is magnified, so that the projection's own tolerance is lost in it.
+        rounding = ROUNDING * np.abs(weights) @ np.abs(values)
+        least, most = np.array([(row.lower, row.upper) for row in rows]).T - weights @ values
+        lower, upper = (_MAGNIFIED * (bounds - values)).clip(-_MAGNIFIED, _MAGNIFIED)
+        corrections = Limits(
+            lower,
+            upper,
+            rows=weights,
+            row_lower=_MAGNIFIED * (least - rounding),
+            row_upper=_MAGNIFIED * (most + rounding),
+        )
+        return values + corrections.project(np.zeros(len(values))) / _MAGNIFIED
 
 
 @kernel

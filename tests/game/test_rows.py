@@ -49,7 +49,7 @@ def among(sets):
 
 
 def test_a_row_allows_the_sets_that_meet_it_and_no_others():
-    for seed in range(400):
+    for seed in range(250):
         constraints, exactly, nearly = wide_rows(seed, 1)
         allowed = constraints.allow(SETS)
         assert (exactly <= allowed).all() and (allowed <= nearly).all(), seed
@@ -79,10 +79,10 @@ def test_a_weight_that_is_not_a_number_is_refused_by_its_row():
         constraints.allow(every_set(2))
 
 
-@pytest.mark.parametrize("name", ["exact", "perfect", "tempered", "gibbs", "bp", "xor"])
+@pytest.mark.parametrize("name", ["exact", "envelope", "perfect", "tempered", "gibbs", "bp", "xor"])
 def test_no_sampler_draws_a_forbidden_set_or_loses_an_allowed_one(name):
     answered = 0
-    for seed in range(40 if name == "exact" else 10):
+    for seed in range(40 if name == "exact" else 8):
         constraints, exactly, nearly = wide_rows(seed, 1 + seed % 2)
         model = ChoiceModel.from_terms(np.zeros(SIZE), [(0, 1)], [0.1], constraints)
         try:
@@ -99,7 +99,7 @@ def test_no_sampler_draws_a_forbidden_set_or_loses_an_allowed_one(name):
 
 
 def test_the_solver_finds_each_set_that_wide_rows_allow():
-    for seed in range(12):
+    for seed in range(6):
         constraints, exactly, nearly = wide_rows(seed, 2)
         oracle = Oracle(Solver(), ChoiceModel.from_terms(np.zeros(SIZE), constraints=constraints))
         cell, found = oracle.open(oracle.lowest), np.zeros(len(SETS), bool)

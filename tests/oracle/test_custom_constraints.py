@@ -154,7 +154,7 @@ def test_the_fingerprint_follows_what_is_built():
     assert capped(2) == capped(2.0) != capped(1)
 
 
-@pytest.mark.parametrize("fault", ["square", "goal", "wide", "gapped"])
+@pytest.mark.parametrize("fault", ["square", "goal", "gapped"])
 def test_what_no_solver_can_be_trusted_with_is_named(fault):
     def custom(block):
         block.a, block.b = pyo.Var(bounds=(0, 1)), pyo.Var(bounds=(0, 1))
@@ -162,9 +162,6 @@ def test_what_no_solver_can_be_trusted_with_is_named(fault):
             block.square = pyo.Constraint(expr=block.a * block.b <= block.x[0])
         elif fault == "goal":
             block.goal = pyo.Objective(expr=block.a)
-        elif fault == "wide":
-            block.c = pyo.Var()
-            block.wide = pyo.Constraint(expr=block.c == 1e12 * block.x[0] + block.x[1])
         else:
             block.gapped = pyo.Var(within=pyo.RangeSet(0, 10, 5))
             block.rule = pyo.Constraint(expr=block.gapped == block.x[0])
@@ -258,6 +255,11 @@ def big_m_that_shuts(block):
     block.shuts = pyo.Constraint(expr=block.load <= 1e9 * (1 - block.x[1]))
 
 
+def vast_sum(block):
+    block.total = pyo.Var(bounds=(None, 1e12))
+    block.rule = pyo.Constraint(expr=block.total == 1e12 * block.x[0] + block.x[1])
+
+
 def large_sums(block):
     block.rule = pyo.Constraint(expr=50_000_001 * block.x[0] + 5e7 * block.x[1] <= 1e8)
 
@@ -281,6 +283,7 @@ BLOCKS = [
     (big_m_on(pyo.NonNegativeIntegers), lambda x: x[0] <= x[1]),
     (big_m_on_a_copy, lambda x: x[0] <= x[1]),
     (big_m_that_shuts, lambda x: not (x[0] and x[1])),
+    (vast_sum, lambda x: not (x[0] and x[1])),
     (large_sums, lambda x: not (x[0] and x[1])),
     (wide_reals, lambda x: x[0]),
 ]

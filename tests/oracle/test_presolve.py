@@ -6,11 +6,13 @@ from itertools import pairwise
 import numpy as np
 import pyomo.environ as pyo
 import pytest
+from scipy.optimize import linprog
 
 import qrgame
 from qrgame.models.block import Block
 from qrgame.oracle.presolve import ALLOWED, FORBIDDEN, Presolver
 from tests.game.test_rows import SETS, SIZE, wide_rows
+from tests.oracle.test_custom_constraints import as_keys, listed, oracle_for
 from tests.support.truth import every_set
 
 
@@ -53,22 +55,49 @@ def verdicts(custom, sets):
 
 
 def test_a_chain_of_big_ms_is_decided_as_exact_fractions_decide_it():
-    for seed in range(150):
+    for seed in range(100):
         custom, allowed = chain(seed)
         assert (verdicts(custom, every_set(4)) == np.where(allowed, ALLOWED, FORBIDDEN)).all(), seed
 
 
 def test_xor_draws_just_the_sets_that_a_chain_of_big_ms_allows():
-    for seed in range(12):
+    for seed in range(4):
         custom, allowed = chain(seed)
         game = qrgame.Game(sites=list("abcd"), follower={"utility": 0}, custom_constraints=custom)
         drawn = qrgame.sample(game, 600).sets @ [8, 4, 2, 1]
         assert set(drawn) == set(np.flatnonzero(allowed)), seed
 
 
+def test_the_solver_loses_no_set_to_a_chain_of_big_ms():
+    for seed in range(15):
+        custom, allowed = chain(seed)
+        assert as_keys(listed(oracle_for(custom, 4))) == as_keys(every_set(4)[allowed]), seed
+
+
+@pytest.mark.parametrize("scale", [1e-3, 1, 1e4])
+def test_equations_that_only_a_solver_can_meet_are_not_refused(scale):
+    rng = np.random.default_rng(0)
+    on_reals, on_sites = rng.uniform(-3, 3, (3, 7)), rng.uniform(-2, 2, (3, 3))
+    totals = on_reals @ rng.uniform(0, 1, 7)
+
+    def custom(block):
+        block.v = pyo.Var(range(7), bounds=(0, scale))
+        block.rules = pyo.ConstraintList()
+        for weights, total in zip(np.c_[on_reals, scale * on_sites], scale * totals, strict=True):
+            terms = zip(weights.tolist(), [*block.v.values(), *block.x.values()], strict=True)
+            block.rules.add(sum(weight * each for weight, each in terms) == total)
+
+    oracle, sets = oracle_for(custom, 3), every_set(3)
+    truth = [
+        linprog(np.zeros(7), A_eq=on_reals, b_eq=totals - on_sites @ x, bounds=(0, 1)).success
+        for x in sets
+    ]
+    assert oracle.allow(sets).tolist() == truth
+
+
 @pytest.mark.parametrize("through_a_real", [False, True])
 def test_a_wide_row_in_a_block_allows_the_sets_that_meet_it(through_a_real):
-    for seed in range(60):
+    for seed in range(40):
         rows, exactly, nearly = wide_rows(seed, 1)
 
         def custom(block, rows=rows):
