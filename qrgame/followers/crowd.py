@@ -246,8 +246,8 @@ class CrowdEstimate:
             np.nan if each.log_partition is None else each.log_partition_error
             for each in self._estimates
         ]
-        errors = np.sqrt(self.crowd.mix**2 @ np.square(errors))
-        return np.where(np.isnan(errors), np.inf, errors)
+        pooled = np.sqrt(self.crowd.mix**2 @ np.square(errors))
+        return np.where(np.isnan(pooled), np.inf, pooled)
 
     @cached_property
     def normalised(self) -> bool:

@@ -122,19 +122,32 @@ def test_a_sample_of_many_trips_is_reweighted_within_each():
     assert abs(along.mean() - truth @ direction) < 5 * along.std() / np.sqrt(len(along))
 
 
-def test_patrols_by_walks_come_within_their_gap_bound_of_the_best():
+def by_walks(game, kind, monkeypatch):
+    """As on a city's network, where `exact` can neither search nor score."""
+
+    def refuse(*_):
+        raise OutOfReach("too wide")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ExactSampler, "cost", refuse)
+        found = qrgame.solve(game, kind, sampler="perfect")
+    assert found.gap_sampler == "perfect"
+    return found
+
+
+def test_patrols_by_walks_come_within_their_gap_bound_of_the_best(monkeypatch):
     game = town()
     best = qrgame.solve(game, "zero-sum", sampler="exact")
-    found = qrgame.solve(game, "zero-sum", sampler="perfect")
+    found = by_walks(game, "zero-sum", monkeypatch)
     loss = qrgame.evaluate(game, found, "zero-sum", sampler="exact").objective - best.objective
     gain = best.initial_objective - best.objective
     assert loss <= found.gap_bound < 0.3 * gain and loss < 0.01 * gain
 
 
-def test_tolls_by_walks_earn_nearly_the_most():
+def test_tolls_by_walks_earn_nearly_the_most(monkeypatch):
     game = town(3, rewards={"upper": 0.6 * (np.arange(24) < 4)}, leader={"pays": -1})
     best = qrgame.solve(game, "payoff", sampler="exact")
-    found = qrgame.solve(game, "payoff", sampler="perfect")
+    found = by_walks(game, "payoff", monkeypatch)
     assert qrgame.evaluate(game, found, "payoff", sampler="exact").objective > 0.99 * best.objective
 
 

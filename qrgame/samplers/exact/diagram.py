@@ -187,7 +187,7 @@ def _refuse_many_pasts(
     allowed: AllowedSets, can_visit: list[Sets], open_sites: Ints, spare: int
 ) -> None:
     """Until some site closes, no two ways down the diagram merge. So count them before building."""
-    ways = np.ones(len(allowed.layer(0)))
+    ways: np.ndarray = np.ones(len(allowed.layer(0)))
     nodes = 0.0
     for layer, count in enumerate(open_sites.tolist()):
         if count <= layer:
