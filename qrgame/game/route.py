@@ -43,7 +43,7 @@ class Route:
         lengths = np.where(usable, 1.0, np.inf)
         reached = np.isfinite(self.distances(lengths, sources))
         reaching = np.isfinite(self.distances(lengths, sinks, backwards=True))
-        usable &= reached.any(axis=0)[self.tails] & reaching.any(axis=0)[self.heads]
+        usable &= reached.max(axis=0)[self.tails] & reaching.max(axis=0)[self.heads]
         return usable, reached[origins, trips[:, 1]]
 
     def distances(self, lengths: Floats, ends: Ints, *, backwards: bool = False) -> Floats:

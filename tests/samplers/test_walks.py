@@ -9,7 +9,7 @@ import pytest
 import qrgame
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
 from qrgame.samplers.exact import ExactSampler
-from qrgame.samplers.mcmc import replicates
+from qrgame.samplers.mcmc import chains
 from qrgame.samplers.mcmc.perfect import PerfectSampler
 from tests.support.frequencies import FALSE_ALARM, assert_moments, frequency_p_value
 from tests.support.networks import ListedTrips, on_route, random_trips, street_grid
@@ -69,7 +69,7 @@ def test_costs_too_large_for_plain_weights(scale):
 
 
 def test_rows_and_closed_links_are_met_in_several_batches(monkeypatch):
-    monkeypatch.setattr(replicates, "_KEPT_BYTES", 100_000)
+    monkeypatch.setattr(chains, "_KEPT_BYTES", 100_000)
     model = on_route(street_grid(4, two_way=True), spread=0)
     model = replace(model, parameters=np.full(48, -1.2), offset=2.0)
     weights = np.array([np.ones(48), np.arange(48) == 0])
