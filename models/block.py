@@ -95,36 +95,43 @@ class Block:
         return Block(rows, self.lower[kept], self.upper[kept], self.integer[kept])
 
     def _rescaled(self) -> "Block":
-        """Measure a real in units of the most that the rows can ask of it, if far from 1.
+        """Bound each real by the most that the rows can ask of it, and measure it in such units.
 
         A solver's tolerance is absolute, and each big M would multiply it. So x <= load <= M y and
-        y <= w become x <= load <= z and z <= M w, whose one wide row splits exactly.
+        y <= w become x <= load <= z and z <= M w, where z is at most 2 and M no longer matters.
         """
-        needs = self._needs()
+        bounds = np.array([self.lower, self.upper])
+        box, settled = self._needed_box()
+        needs = np.abs(box).max(axis=0) * settled
         far = ~self.integer & (needs > 0) & ((needs < 1 / DIGIT) | (needs > DIGIT))
         units = 2 ** np.log2(np.where(far, needs, 1)).round()  # powers of two round nothing
+        if settled.all():
+            roomy = box + np.outer([-1, 1], np.maximum(needs, units))  # the box is rounded
+            bounds = np.where(self.integer, bounds, roomy.clip(*bounds))
         rows = [row._replace(weights=row.weights * units[row.columns]) for row in self.rows]
-        return Block(rows, self.lower / units, self.upper / units, self.integer)
+        return Block(rows, bounds[0] / units, bounds[1] / units, self.integer)
 
-    def _needs(self) -> NDArray[np.float64]:
-        """Roughly how far from zero each variable can be pushed, by integers at their worst."""
+    def _needed_box(self) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        """A box in which each variable can make room for all the others; and which have settled.
+
+        If all have, a solution stays one when it is clipped to the box.
+        """
         bounds = np.array([self.lower, self.upper])
         given = self.integer & np.isfinite(bounds)
-        pushed = np.where(given, bounds, np.clip(0, self.lower, self.upper))
+        box = np.where(given, bounds, np.clip(0, self.lower, self.upper))
         sides = [(row.columns, *side) for row in self.rows for side in row.sides()]
         for _ in range(_LONGEST_CHAIN):
-            before = np.abs(pushed).max(axis=0)
+            before = box.copy()
             for columns, weights, limit in sides:
                 uses_room = (weights > 0).astype(int)
-                terms = weights * pushed[uses_room, columns]
-                # Each variable may have to make room for all the others.
-                ends = ((limit - terms.sum() + terms) / weights).clip(*bounds[:, columns])
-                pushed[0, columns] = np.fmin(pushed[0, columns], np.where(uses_room, ends, np.nan))
-                pushed[1, columns] = np.fmax(pushed[1, columns], np.where(uses_room, np.nan, ends))
-            needs = np.abs(pushed).max(axis=0)
-            if (needs <= 2 * before).all():
-                return needs
-        return np.zeros(len(self.lower))  # variables that push each other on have no size
+                terms = weights * box[uses_room, columns]
+                ends = ((limit - _sums_of_others(terms)) / weights).clip(*bounds[:, columns])
+                box[0, columns] = np.fmin(box[0, columns], np.where(uses_room, ends, np.nan))
+                box[1, columns] = np.fmax(box[1, columns], np.where(uses_room, np.nan, ends))
+            box = np.where(self.integer, [np.floor(box[0]), np.ceil(box[1])], box)
+            if (settled := (box == before).all(axis=0)).all():
+                break
+        return box, settled
 
     @property
     def columns(self) -> tuple[list[float], list[float], list[bool]]:
@@ -135,6 +142,12 @@ class Block:
         rows = sorted(repr([np.add(part, 0.0).tolist() for part in row[1:]]) for row in self.rows)
         columns = (np.c_[self.lower, self.upper, self.integer] + 0.0).tolist()
         return hashlib.sha256(repr((rows, columns)).encode()).hexdigest()
+
+
+def _sums_of_others(terms: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Taking a large term from the sum of all would lose the digits of the rest."""
+    padded = np.r_[0, terms, 0]
+    return padded[:-2].cumsum() + padded[:1:-1].cumsum()[::-1]
 
 
 def _build(custom: Callable[[Any], object], size: int) -> Any:

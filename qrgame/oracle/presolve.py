@@ -103,9 +103,8 @@ class Presolver:
         guesses = np.where(np.abs(values) < _SOLVER_NOISE, 0, values)
         verdict, row = _decide(self._sides, bounds, no_sites, guesses)[0]
         if verdict == UNDECIDED:
-            verdict, row = _decide(self._sides, bounds, no_sites, self._polished(bounds, guesses))[
-                0
-            ]
+            guesses = self._polished(bounds, guesses)
+            verdict, row = _decide(self._sides, bounds, no_sites, guesses)[0]
         return None if verdict == ALLOWED else self._names[row]
 
     def _polished(self, bounds: Floats, values: Floats) -> Floats:

@@ -61,13 +61,14 @@ def test_a_name_that_the_output_cannot_spell(game):
 
 @linux
 def test_a_file_that_does_not_fit_leaves_the_old_one(tmp_path):
-    (path := tmp_path / "game.json").write_text("old")
+    qrgame.save_game(qrgame.generate("county", 2), path := tmp_path / "game.json")
+    old = path.read_text()
     limit = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (500, 500)); "
     result = python(
         limit + MAIN, "generate", "county", "-o", path, environment={"PYTHONDONTWRITEBYTECODE": "1"}
     )
     assert_one_line(result, "File too large")
-    assert list(tmp_path.iterdir()) == [path] and path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path] and path.read_text() == old
 
 
 @linux

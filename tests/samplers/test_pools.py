@@ -90,12 +90,12 @@ def test_delta_matches_its_worked_values():
 @quick
 @given(st.floats(1.001, 3), st.floats(0.001, 0.5), st.booleans())
 def test_the_pool_size_is_the_least_that_achieves_delta_and_gamma(delta, gamma, rejecting):
-    def achieves(mu):
-        return delta_of(mu, rejecting=rejecting) <= delta and gamma_of(mu) <= gamma + 1e-9
+    def achieves(mu, rounding):
+        return delta_of(mu, rejecting=rejecting) <= delta and gamma_of(mu) <= gamma + rounding
 
     mu = least_mu(delta, gamma, rejecting=rejecting)
-    assert achieves(mu)
-    assert mu == 4 or not achieves(mu - 1)
+    assert achieves(mu, 1e-15)
+    assert mu == 4 or not achieves(mu - 1, -1e-15)
 
 
 def test_the_hashed_bound_is_seldom_too_high_and_never_far_too_low():

@@ -116,12 +116,12 @@ def test_the_main_job_rests_on_hashed_queries(monkeypatch):
 def test_many_pools_are_scanned_and_give_the_solver_s_draws():
     model = qrgame.generate("county", 60).followers[0].model
     scanned, solved = (
-        XorSampler(every_cell=every_cell, pool_per_draw=True).draw(model, 20, rng(0))
+        XorSampler(every_cell=every_cell, pool_per_draw=True).draw(model, 60, rng(0))
         for every_cell in (False, True)
     )
     assert (scanned.sets == solved.sets).all()
-    assert scanned.scanned_cells >= 20 and scanned.milp_solves == 0
-    assert solved.hashed_queries >= 20 and solved.scanned_cells == 0
+    assert scanned.scanned_cells >= 60 and scanned.milp_solves == 0
+    assert solved.hashed_queries >= 60 and solved.scanned_cells == 0
 
 
 @pytest.mark.parametrize(("family", "sites"), [("county", 150), ("benchmark", 28), ("trips", 24)])

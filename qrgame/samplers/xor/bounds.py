@@ -34,7 +34,7 @@ def delta_of(mu: float, *, rejecting: bool, may_fail: bool = True) -> float:
 
 def least_mu(delta: float, gamma: float, *, rejecting: bool) -> int:
     """The smallest whole pool size that achieves both."""
-    for_gamma = math.ceil(4 / gamma - 4 - 1e-9)
+    for_gamma = math.ceil(4 / gamma - 4)
     mu = max(for_gamma, math.floor(9 / (delta - 1)), 4)  # delta is above 1 + 9 / mu
     while delta_of(mu, rejecting=rejecting) > delta:
         mu += 1
