@@ -61,7 +61,7 @@ def outlook(fitted: Fitted, effects: SiteEffects, response_error: float) -> Outl
     else:
         errors = np.hypot(errors, effects.recent)
     errors = np.sqrt(errors**2 + 1 / (data.seen.sum(axis=0) + 1.5))
-    responses = np.hypot(effects.multiplier_errors, effects.response_nugget)
+    responses = np.hypot(effects.multiplier_errors, effects.response_nuggets)
     uncertainty = Uncertainty(
         crowd=round(trend.deviation, 3),
         sites=np.where(frame.visits, errors, _UNVISITED_ERROR).round(2).tolist(),

@@ -4,17 +4,17 @@ Given a fitted crowd, the visits to site i in period p are binomial, with log-od
 
     the crowd's  +  level_ip  +  (multiplier_i - its present value) slope_ip  +  nugget_ip
 
-The level is a random walk, and the nugget is new in each period. The multiplier is normal around
+The level is autoregressive, and the nugget is new in each period. The multiplier is normal around
 exp(predictors_i . b), with a standard deviation of `spread` times that mean. This is a dynamic
 generalised linear model (West, Harrison and Migon, 1985). Its filter forecasts each period from
-those before it, and these forecasts choose the drift, the nugget and how far to shrink.
+those before it, and these forecasts choose each site's noise and how far to shrink.
 """
 
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaln, logit
+from scipy.special import betaln, logit, softmax
 
 from qrgame.learning.data import Data, beats, column_means
 from qrgame.learning.likelihood import Fitted
@@ -22,7 +22,9 @@ from qrgame.learning.priors import VAGUE
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.deadline import check_deadline
 
-_DRIFTS = (0.0, 0.025, 0.05, 0.1, 0.2)
+_PERSISTENCES = (0.7, 0.95)
+"""The share of a level that lasts into the next period."""
+_DRIFTS = (0.0, 0.03, 0.06, 0.1, 0.15, 0.25)
 _NUGGETS = (0.01, 0.06, 0.11, 0.17, 0.25, 0.37, 0.55)
 """The standard deviations that are tried, in log-odds a period."""
 _RESPONSE_NUGGETS = (0.0, 0.15, 0.3)
@@ -33,8 +35,8 @@ _FEATURES_DEVIATION = 0.3
 _LEAST_MULTIPLIER = 0.05
 """Of its prior mean. Noise must not make a reward repel at one site and attract at the rest."""
 _REGRESSION_STEPS = 15
-_PRIOR_PERIODS = 4.0
-"""A site's volatility is shrunk towards the others' as if by this many periods free of chance."""
+_EM_STEPS = 30
+"""Both fits start near their answers, and have settled by then."""
 _HORIZON = 4
 """The periods of drift that a range allows for: a game is seldom learned anew for every one."""
 
@@ -52,7 +54,8 @@ class SiteEffects(NamedTuple):
     """The standard deviation of the next period's level and nugget."""
     nuggets: Floats
     """Their variance, by scheme and site."""
-    response_nugget: float
+    response_nuggets: Floats
+    """The relative standard deviation of what a reward does, from one period to the next."""
 
     @classmethod
     def none(cls, data: Data) -> "SiteEffects":
@@ -65,7 +68,7 @@ class SiteEffects(NamedTuple):
             recent=zeros,
             errors=zeros,
             nuggets=np.zeros(data.posted.shape),
-            response_nugget=0.0,
+            response_nuggets=zeros,
         )
 
 
@@ -82,29 +85,30 @@ class _Series(NamedTuple):
 
 
 class _Noise(NamedTuple):
-    """Standard deviations: numbers, or a column of them for as many settings."""
+    """Each has an entry for each site, or a row for each setting. All but one are variances."""
 
+    persistence: Floats
     drift: Floats
     nugget: Floats
     response_nugget: Floats
 
-    def nugget_variance(self, lifts: Floats) -> Floats:
-        return self.nugget**2 + (self.response_nugget * lifts) ** 2
+    def nuggets(self, lifts: Floats) -> Floats:
+        return self.nugget + self.response_nugget * lifts**2
 
 
 class _Filtered(NamedTuple):
-    """A row for each setting that was tried, and a column for each site."""
+    """Each has a row for each setting that was tried, and a column for each site."""
 
-    scores: Floats
-    """But here a column for each scheme: the log-probability that was forecast for its visits."""
+    site_scores: Floats
+    """The log-probability of the visits, each period's as forecast from those before."""
+    scheme_scores: Floats
+    """The same, but with a column for each scheme."""
     levels: list[Floats]
     """After each scheme; kept only for a single setting."""
     level_variance: Floats
     change: Floats
     """In the multiplier."""
     change_variance: Floats
-    volatility: Floats
-    """The variance of the misses beyond chance, over that which was forecast."""
 
 
 def site_effects(fitted: Fitted, features: Floats) -> SiteEffects:
@@ -112,47 +116,56 @@ def site_effects(fitted: Fitted, features: Floats) -> SiteEffects:
     data = fitted.data
     present = data.multipliers
     series, damping = _series(fitted)
-    settings = np.array(list(product(_DRIFTS, _NUGGETS, _RESPONSE_NUGGETS)))
-    if not data.frame.weekly:
-        settings = settings[:1]
-
     # With free multipliers, a site's own response cannot pass for noise.
     free = fitted.responds / (column_means(series.slopes**2, series.trials) + 1e-12)
-    alone = _filter(series, _Noise(*settings.T[..., None]), change=0 * free, change_variance=free)
-    best = alone.scores.sum(axis=1).argmax()
-    noise = _Noise(*settings[best])
+    noise = _noise(series, free, data.frame.weekly)
 
     means = np.ones(len(present))
     spread = 0.0
     own_weights = False
     if fitted.responds:
-        information = np.maximum(1 / alone.change_variance[best] - 1 / free, 0)
-        scaled = alone.change[best] / alone.change_variance[best] + information * present
+        alone = _filter(series, noise, change=0 * free, change_variance=free)
+        information = np.maximum(1 / alone.change_variance - 1 / free, 0)
+        scaled = alone.change / alone.change_variance + information * present
         priors = _priors(scaled, information, _reward_scales(data), features)
         all_means, spreads, prices = (np.array(each) for each in zip(*priors, strict=True))
         variances = (spreads[:, None] * all_means) ** 2
-        scores = _filter(series, noise, all_means - present, variances).scores
+        scores = _filter(series, noise, all_means - present, variances).scheme_scores
         best = 1 + (scores.sum(axis=1) - prices)[1:].argmax()
-        price = prices[best] - prices[0]
-        own_weights = beats(scores[best] - scores[0], np.arange(len(data.levels)), price)
+        gains = scores[best] - scores[0]
+        own_weights = beats(gains, np.arange(len(gains)), price=prices[best] - prices[0])
         if own_weights:
             means, spread = all_means[best], spreads[best]
 
     final = _filter(series, noise, means - present, (spread * means) ** 2)
-    multipliers = np.maximum(present + final.change, _LEAST_MULTIPLIER * means)
     # Where a reward never changed, nothing says which of the other sites its own is like.
     untried = np.log(means).std() * (np.ptp(data.posted, axis=0) == 0)
-    ahead = final.level_variance + _HORIZON * noise.drift**2 + noise.nugget**2
+    ahead = final.level_variance + _HORIZON * noise.drift + noise.nugget
     return SiteEffects(
-        multipliers=multipliers,
+        multipliers=np.maximum(present + final.change, _LEAST_MULTIPLIER * means),
         multiplier_errors=np.hypot(np.sqrt(final.change_variance) / means, untried),
         own_weights=own_weights,
         levels=np.array(final.levels),
-        recent=final.levels[-1] / damping,
-        errors=np.sqrt(ahead * np.maximum(final.volatility, 1)),
-        nuggets=noise.nugget_variance(series.lifts),
-        response_nugget=float(noise.response_nugget),
+        recent=noise.persistence * final.levels[-1] / damping,
+        errors=np.sqrt(np.maximum(ahead, np.median(ahead))),  # a calm site may not stay so
+        nuggets=noise.nuggets(series.lifts),
+        response_nuggets=np.sqrt(noise.response_nugget),
     )
+
+
+def _noise(series: _Series, free: Floats, weekly: bool) -> _Noise:
+    """Each site's posterior mean over the settings, whose prior EM learns from all the sites."""
+    variances = map(np.square, (_DRIFTS, _NUGGETS, _RESPONSE_NUGGETS))
+    settings = np.array(list(product(_PERSISTENCES, *variances)))
+    if not weekly:
+        return _Noise(*np.outer(settings[0], np.ones(len(free))))
+    scores = _filter(series, _Noise(*settings.T[..., None]), 0 * free, free).site_scores
+    likelihoods = softmax(scores, axis=0)
+    posterior = likelihoods
+    for _ in range(_EM_STEPS):
+        posterior = likelihoods * posterior.mean(axis=1, keepdims=True)
+        posterior /= posterior.sum(axis=0)
+    return _Noise(*settings.T @ posterior)
 
 
 def _series(fitted: Fitted) -> tuple[_Series, Floats]:
@@ -172,33 +185,32 @@ def _series(fitted: Fitted) -> tuple[_Series, Floats]:
 
 def _filter(series: _Series, noise: _Noise, change: Floats, change_variance: Floats) -> _Filtered:
     """A Kalman filter in which each count updates a beta law matched to the forecast log-odds."""
-    periods = np.count_nonzero(series.trials.any(axis=1))
     level = np.zeros(np.broadcast_shapes(noise.drift.shape, change.shape))
-    # The crowd's fit gives the walk's mean, from which its start is this far.
-    level_variance = level + noise.drift**2 * periods / 3
+    level_variance = level + noise.drift / (1 - noise.persistence**2)
     covariance = level
-    missed = allowed = level + _PRIOR_PERIODS
-    scores = []
+    site_scores = level
+    scheme_scores = []
     levels = []
     for trials, visits, log_odds, slope, lift in zip(*series, strict=True):
         check_deadline()
-        level_variance = level_variance + noise.drift**2 * trials.any()
+        if trials.any():
+            level = noise.persistence * level
+            level_variance = noise.persistence**2 * level_variance + noise.drift
+            covariance = noise.persistence * covariance
         with_level = level_variance + covariance * slope
         with_change = covariance + change_variance * slope
         mean = np.clip(log_odds + level + change * slope, -20, 20)
-        variance = with_level + with_change * slope + noise.nugget_variance(lift)
+        variance = with_level + with_change * slope + noise.nuggets(lift)
         hits = (1 + np.exp(mean)) / variance
         misses = (1 + np.exp(-mean)) / variance
         score = -betaln(hits, misses)
         hits = hits + visits
         misses = misses + trials - visits
-        scores.append(np.sum(score + betaln(hits, misses), axis=-1))
+        score += betaln(hits, misses)
+        site_scores = site_scores + score
+        scheme_scores.append(score.sum(axis=-1))
         surprise = (np.log(hits / misses) - mean) / variance
         learned = (variance - 1 / hits - 1 / misses) / variance**2
-        # The share of a miss that is not chance says how much the miss tells of the variance.
-        signal = learned * variance
-        missed = missed + signal * (surprise**2 * variance - signal + signal**2)
-        allowed = allowed + signal**3
         level = level + with_level * surprise
         change = change + with_change * surprise
         level_variance = level_variance - learned * with_level**2
@@ -207,7 +219,7 @@ def _filter(series: _Series, noise: _Noise, change: Floats, change_variance: Flo
         if level.ndim == 1:
             levels.append(level)
     return _Filtered(
-        np.array(scores).T, levels, level_variance, change, change_variance, missed / allowed
+        site_scores, np.array(scheme_scores).T, levels, level_variance, change, change_variance
     )
 
 
