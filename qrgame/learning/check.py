@@ -130,7 +130,9 @@ def _payouts(data: Data, made: Data, noise: float, periods: Sequence[str]) -> It
     def compared(name: str, levels: Ints, miss: float) -> Statistic:
         seen = paid[np.isin(data.set_levels, levels)]
         drawn = owed[np.isin(made.set_levels, levels)]
-        error = np.sqrt(np.mean(np.r_[seen, drawn] ** 2) * noise * len(data) / len(seen))
+        # A habit cannot repeat itself more often than there are periods.
+        repeats = min(noise * len(data), np.size(levels) + len(seen) / len(drawn))
+        error = np.sqrt(np.mean(np.r_[seen, drawn] ** 2) * repeats / len(seen))
         allowed = miss * max(np.abs(seen).mean(), np.abs(drawn).mean()) + _ERRORS * error
         return _worst([f"payout to a visitor in {name}"], seen.mean(), drawn.mean(), allowed)
 

@@ -25,11 +25,12 @@ from qrgame.runtime.deadline import check_deadline
 _PERSISTENCES = (0.7, 0.95)
 """The share of a level that lasts into the next period."""
 _DRIFTS = (0.0, 0.03, 0.06, 0.1, 0.15, 0.25)
-_NUGGETS = (0.01, 0.06, 0.11, 0.17, 0.25, 0.37, 0.55)
+_NUGGETS = (0.01, 0.06, 0.11, 0.17, 0.25, 0.37, 0.55, 0.8)
 """The standard deviations that are tried, in log-odds a period."""
 _RESPONSE_NUGGETS = (0.0, 0.15, 0.3)
 """The nugget also holds this share of what a reward adds: some promotions go better than others."""
-_SPREADS = (0.0, 0.15, 0.3, 0.6)
+_SPREADS = (0.0, 0.15, 0.3, 0.45, 0.6, 0.9)
+"""How far sites may differ beyond their predictors, relative to their prior means."""
 _FEATURES_DEVIATION = 0.3
 """The prior's, for what all the features together add to the log of a multiplier."""
 _LEAST_MULTIPLIER = 0.05
