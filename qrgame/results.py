@@ -172,8 +172,10 @@ class Provenance:
         if not self.reasons:
             return vars(self.total) | {"guarantee": None, "delta": None, "sampler": None}
         helpers = [name for name, _ in self.assists if self.guarantee == "heuristic"]
+        several = len(set(self.reasons.values())) > 1
+        reasons = [f"{name}: {why}" if several else why for name, why in self.reasons.items()]
         notes = [f"{name} {role}" for name, role in self.assists]
         return vars(self.total) | {
             "sampler": "+".join(dict.fromkeys([*self.reasons, *helpers])),
-            "reason": "; ".join(dict.fromkeys([*self.reasons.values(), *notes])),
+            "reason": "; ".join(dict.fromkeys([*reasons, *notes])),
         }

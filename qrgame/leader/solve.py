@@ -153,7 +153,7 @@ class _Search:
         now, state = self.optimiser.advance(self.problem, run.state, self._keep_step)
         assert isinstance(now, SampledObjective)
         if request.check and state.status == "unfinished":
-            run.provenance.credit(now.provenance, "took the last steps")
+            run.provenance.credit(now.followers.provenance, "took the last steps")
         step = Step(
             iteration=len(run.trace),
             seconds=time.monotonic() - self.started,
@@ -255,7 +255,7 @@ class _Search:
             **found,
             status=status,
             local=self.local,
-            rewards=state.answer.reshape(game.rewards.shape),
+            rewards=state.answer.reshape(game.rewards.shape) + 0.0,  # no minus zero
             last_rewards=state.request.point.reshape(game.rewards.shape),
             trace=tuple(replace(step, objective=objective(step)) for step in self.run.trace),
             sites=game.sites,

@@ -202,13 +202,30 @@ def _next_start(ours: SampledObjective, best: Floats, number: int) -> _Start:
         point[redrawn] = scattered(problem, rng)[redrawn]
         return _Start(limits.project(point), rationality=rng.choice(_REHEATED) if sharp else 1.0)
     if move == "screen" and ours.exact and not problem.capped:
-        points = [limits.project(scattered(problem, rng)) for _ in range(_SCREENED)]
-        return _Start(min(points, key=ours.value), screened=_SCREENED)
-    box = _unsaturated(problem)
-    point = box.lower + box.upper - best if move == "mirror" else scattered(problem, rng)
-    point = limits.project(point)
+        return _screened(ours, best, rng)
+    point = limits.project(
+        _mirrored(problem, best) if move == "mirror" else scattered(problem, rng)
+    )
     under_cap = problem.capped and ours.centre.excess < _OVER
     return _Start(_near_the_cap(problem, point, best) if under_cap else point)
+
+
+def _screened(ours: SampledObjective, best: Floats, rng: Generator) -> _Start:
+    """The best answer with one reward mirrored, if that beats it; else the best random point."""
+    problem = ours.problem
+    project = problem.feasible.project
+    mirror = _mirrored(problem, best)
+    chosen = rng.permutation(len(best))[:_SCREENED]
+    near = [project(np.where(np.arange(len(best)) == k, mirror, best)) for k in chosen]
+    point = min(near, key=ours.value)
+    if np.allclose(point, best) or ours.value(point) >= ours.centre.value:
+        point = min((project(scattered(problem, rng)) for _ in range(_SCREENED)), key=ours.value)
+    return _Start(point, screened=len(near) + _SCREENED)
+
+
+def _mirrored(problem: Problem, point: Floats) -> Floats:
+    box = _unsaturated(problem)
+    return box.lower + box.upper - point
 
 
 def _unsaturated(problem: Problem) -> Limits:

@@ -9,6 +9,7 @@ from scipy.optimize import minimize
 import qrgame
 from tests.benchmarks.timing import report, timed
 from tests.support.blocks import Blocks
+from tests.support.payoffs import ListedPayoff, mixed_crowd, random_payoff
 
 
 def games(seed):
@@ -53,12 +54,36 @@ def slsqp(arguments):
     """`solve` with `fastest`, against SciPy's SLSQP from as many starts on our exact gradients."""
     for name, kind, game in games(arguments.seed):
         ours, solution = timed(partial(qrgame.solve, game, kind, sampler="fastest"), 0.5)
-        starts = qrgame.Descent().starts if solution.local else 1
+        starts = solution.starts or 1
         theirs, (objective, best) = timed(partial(by_slsqp, game, kind, starts), 0.5)
         start, end = (objective(r)[0] for r in (game.rewards.initial, solution.rewards))
         report(
             name, ours, theirs, f"{solution.sampler}, closed {(start - end) / (start - best):.2%}"
         )
+
+
+def optima(arguments):
+    """1,000 small random payoffs, against 200 starts on a list of every set."""
+    losses = []
+    for seed in range(arguments.seed, arguments.seed + 1000):
+        payoff = ListedPayoff(game := random_payoff(seed))
+        earned = payoff(qrgame.solve(game, "payoff", sampler="fastest").rewards.ravel())[0]
+        best = payoff.best()
+        losses.append(
+            (best - earned) / (max(best, earned) - payoff(game.rewards.initial)[0] + 1e-4)
+        )
+        if losses[-1] > 0.01:
+            print(f"seed {seed} loses {losses[-1]:.1%}", flush=True)
+    print(f"{np.sum(np.array(losses) > 0.01)} of 1,000 lose over 1% of the gain")
+
+
+def reachable(arguments):
+    """Rates that some rewards give, wanted of 200 crowds whose weights are out of proportion."""
+    met = 0
+    for seed in range(arguments.seed, arguments.seed + 200):
+        solution = qrgame.solve(game := mixed_crowd(seed), sampler="fastest")
+        met += np.abs(qrgame.evaluate(game, solution).visit_rates - game.target).max() < 0.005
+    print(f"{met} of 200 are met to within 0.005")
 
 
 def bounds(arguments):

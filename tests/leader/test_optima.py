@@ -7,7 +7,7 @@ from scipy.special import expit, logit, rel_entr
 
 import qrgame
 from qrgame import Game, InputError, Objective
-from tests.support.payoffs import ListedPayoff, random_payoff
+from tests.support.payoffs import ListedPayoff, mixed_crowd, random_payoff
 from tests.support.truth import reference
 
 
@@ -51,24 +51,6 @@ def test_the_solution_counts_the_starts_that_reached_it():
 def test_reference_payoffs_with_far_optima(name, best):
     game = qrgame.load_game(reference(f"faults/0.2.0/local-{name}.json"))
     assert qrgame.solve(game, "payoff", sampler="exact").objective > best - 0.01 * abs(best)
-
-
-def mixed_crowd(seed):
-    """Weights out of proportion, of both signs for odd seeds; and rates that some rewards give."""
-    rng = np.random.default_rng(seed)
-    size = int(rng.integers(2, 7))
-    followers = [
-        {
-            "share": rng.uniform(0.5, 1.5),
-            "utility": rng.normal(-1, 1, size),
-            "pairs": [["0", "1", rng.normal()]],
-            "reward_weight": rng.uniform(0.1, 0.7, size) * (-1 if seed % 2 and k else 1),
-        }
-        for k in range(rng.integers(2, 4))
-    ]
-    game = Game(sites=list(map(str, range(size))), followers=followers, rewards={"upper": 10})
-    rates = qrgame.evaluate(game, rng.uniform(0, 10, size), sampler="exact").visit_rates
-    return game.replace(target={"visit_rates": rates})
 
 
 def test_reachable_rates_are_met_for_any_crowd():

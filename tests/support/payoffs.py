@@ -1,10 +1,10 @@
-"""Small random payoffs, and their best value from many starts on a list of every set."""
+"""Small random games that are not convex, and a payoff's best value from a list of every set."""
 
 import numpy as np
 from scipy.optimize import LinearConstraint, minimize
 from scipy.special import softmax
 
-from qrgame import Game
+from qrgame import Game, evaluate
 from tests.support.truth import every_set
 
 FAMILIES = "types", "routes", "pairs", "rows", "security"
@@ -70,6 +70,24 @@ def _security(rng, sites):
         leader={"values": -losses, "pays": -losses - rng.uniform(1, 10, size)},
         rewards={"upper": 1, "total": {"upper": size / 5}},
     )
+
+
+def mixed_crowd(seed):
+    """Weights out of proportion, of both signs for odd seeds; and rates that some rewards give."""
+    rng = np.random.default_rng(seed)
+    size = int(rng.integers(2, 7))
+    followers = [
+        {
+            "share": rng.uniform(0.5, 1.5),
+            "utility": rng.normal(-1, 1, size),
+            "pairs": [["0", "1", rng.normal()]],
+            "reward_weight": rng.uniform(0.1, 0.7, size) * (-1 if seed % 2 and k else 1),
+        }
+        for k in range(rng.integers(2, 4))
+    ]
+    game = Game(sites=list(map(str, range(size))), followers=followers, rewards={"upper": 10})
+    rates = evaluate(game, rng.uniform(0, 10, size), sampler="exact").visit_rates
+    return game.replace(target={"visit_rates": rates})
 
 
 class ListedPayoff:
