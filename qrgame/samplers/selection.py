@@ -62,7 +62,8 @@ _CHEAPEST = (
 _XOR_LAST = Candidate("xor", quick=0.0, weight=6)
 """Pyomo is slow to load, and its draws alone are biased."""
 POLICIES = {"auto": (_XOR_FIRST, *_CHEAPEST), "fastest": (*_CHEAPEST, _XOR_LAST)}
-_SCORERS = tuple(Candidate(name, quick=0.3) for name in ("exact", "perfect", "envelope"))
+_SUREST = tuple(Candidate(name, quick=0.3) for name in ("exact", "perfect", "envelope"))
+"""A bound that holds for certain is worth a short wait."""
 _NAMED = "named"
 
 
@@ -92,7 +93,9 @@ class Selector:
 
     def scoring(self) -> "Selector":
         """Only the samplers that score an answer without bias."""
-        return replace(self, name="scoring", candidates=_SCORERS, named=None)
+        hurried = self.candidates == POLICIES["fastest"]
+        scorers = _CHEAPEST if hurried else _SUREST
+        return replace(self, name="scoring", candidates=scorers, named=None)
 
     def for_paper(self) -> "Selector":
         """The paper's algorithms ask for XOR-sampling, so they get it as a run that names it."""

@@ -35,6 +35,8 @@ _LEAST_GAIN = 0.2
 """The search ends when a step promises fewer nats than this."""
 _LEAST_REPULSION_SLOPE = 0.5
 """Rival groups of sites give 0.8 to 2."""
+_SMALL = 48
+"""On so few sites, the search for the repulsion's multiplier takes longer than it saves."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,7 +89,8 @@ def _descend(
     central = np.flatnonzero(envelope.centre > 0)
     repelled = terms.repulsion[np.ix_(central, central)].any()
     movable = terms.penalties == 0
-    movable[-1] = slopes[-1] < -_LEAST_REPULSION_SLOPE and not repelled
+    promising = slopes[-1] < -_LEAST_REPULSION_SLOPE and len(plain.fields) > _SMALL
+    movable[-1] = promising and not repelled
     unit = np.median(envelope.diagonal).clip(min=1)  # multipliers scale with the utilities
     lengths = unit * _FIRST_LENGTH * movable
     best = multipliers, envelope

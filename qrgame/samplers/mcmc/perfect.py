@@ -34,6 +34,8 @@ _PILOT_SECONDS = 0.15
 _PILOT_SWEEPS = 24, 1000
 _PILOT_DRAWS = 32, 1024
 """The least and the most that a pilot may use, whatever it can afford."""
+_HURRIED_SWEEPS_A_SITE = 8
+"""Where a small model's chains take longer to meet, the envelope is the quicker."""
 _LENIENCE = 4
 """A later pilot gets this many times the work of the one that accepted the model."""
 _MEAN_FIELD_STEPS = 20
@@ -136,6 +138,8 @@ class _Past:
         lenience = 1 if strict else _LENIENCE
         affordable = int(_PILOT_SECONDS / self.chains.sweep_seconds)
         limit = int(np.clip(affordable // _PILOT_RUNS, *_PILOT_SWEEPS)) * lenience
+        if strict:
+            limit = min(limit, max(_HURRIED_SWEEPS_A_SITE * model.size, min(_PILOT_SWEEPS)))
         times, lags = self._meeting_times(limit)
         quick, slow = int(times[2]), int(times[-3])
         self.sweeps = slow
