@@ -18,6 +18,7 @@ from qrgame.cli.generate import generate, solvers
 from qrgame.cli.learn import learn
 from qrgame.cli.pilot import pilot
 from qrgame.cli.solve import solve
+from qrgame.cli.terminal import INTERRUPTED
 from qrgame.runtime.errors import QrgameError
 
 NO_MEMORY = "out of memory; close other programs, or try a smaller game or less effort"
@@ -33,6 +34,9 @@ def _in_one_line() -> Iterator[None]:
             yield
         finally:
             sys.stdout.flush()
+    except KeyboardInterrupt:
+        click.echo("\nAborted!", err=True)
+        raise SystemExit(INTERRUPTED) from None
     except QrgameError as error:
         raise click.ClickException(str(error)) from None
     except (MemoryError, ImportError, OSError) as error:

@@ -1,5 +1,6 @@
 """`qrgame solve`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,12 @@ from qrgame.cli import options, planning
 from qrgame.cli.evaluate import read_rewards
 from qrgame.cli.options import INPUT, KIND, OUTPUT, bundle, section
 from qrgame.cli.summary import print_plan
-from qrgame.cli.terminal import print_json, progress_bar
+from qrgame.cli.terminal import INTERRUPTED, holding_ctrl_c, print_json, progress_bar
 from qrgame.runtime.deadline import seconds_left
-from qrgame.runtime.errors import InputError
+from qrgame.runtime.errors import InputError, OutOfTime
 from qrgame.runtime.files import check_output
 
 EXAMPLES = {"dm": "county", "zero-sum": "patrol", "payoff": "security"}
-INTERRUPTED = 130
-"""The exit code that shells give to Ctrl-C."""
 
 
 @click.command(cls=options.Sectioned)
@@ -31,6 +30,7 @@ INTERRUPTED = 130
     "payoff: raise the leader's own payoff.",
 )
 @options.json_option
+@bundle("release_ctrl_c", make=holding_ctrl_c)
 @bundle("wish", planning.wish_options)
 @section(
     "Limits",
@@ -64,6 +64,7 @@ def solve(
     file: Path | None,
     kind: str,
     as_json: bool,
+    release_ctrl_c: Callable[[], None],
     wish: dict[str, Any],
     safe_payout: float | None,
     limits: dict[str, Any],
@@ -111,30 +112,36 @@ def solve(
         return qrgame.make_plan(solution.game, solution, **rules, sampler=sampler, seed=seed)
 
     def plan_under(cap: float | None) -> "qrgame.Plan":
-        nonlocal interrupted
         capped = game if cap is None else wishes.with_limits(game, payout=cap)
-        capped = spread_under_cap(capped) if spreading else capped
+        solution = qrgame.solve(
+            spread_under_cap(capped) if spreading else capped,
+            kind,
+            sampler=sampler,
+            optimiser=optimiser,
+            seed=seed,
+            start=first,
+            starts=starts,
+            callback=show,
+            # If the time ran out while the wish was set, this is not the game to resume.
+            checkpoint=checkpoint if seconds_left() > 0 else None,
+        )
+        return posted(solution)
+
+    game = Rules(**rules).narrow(game)
+    with progress_bar("Solving") as update:
         try:
-            solution = qrgame.solve(
-                capped,
-                kind,
-                sampler=sampler,
-                optimiser=optimiser,
-                seed=seed,
-                start=first,
-                starts=starts,
-                callback=show,
-                # If the time ran out while the wish was set, this is not the game to resume.
-                checkpoint=checkpoint if seconds_left() > 0 else None,
-            )
-            return posted(solution)
+            release_ctrl_c()
+            game = planning.with_wish(game, kind, sampler, seed, **wish)
+            if safe_payout is None:
+                plan = plan_under(None)
+            else:
+                plan = safe_plan(game, safe_payout, plan_under)
         except qrgame.Interrupted as interruption:
             interrupted = True
-            return posted(interruption.solution)
-
-    with progress_bar("Solving") as update:
-        game = planning.with_wish(Rules(**rules).narrow(game), kind, sampler, seed, **wish)
-        plan = plan_under(None) if safe_payout is None else safe_plan(game, safe_payout, plan_under)
+            plan = posted(interruption.solution)
+        except (KeyboardInterrupt, OutOfTime) as stop:
+            interrupted = isinstance(stop, KeyboardInterrupt)
+            plan = posted(qrgame.Solution.unstarted(game, kind))
     try:
         if sheet and period and not interrupted:
             plan.write_sheet(sheet, period)

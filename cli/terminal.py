@@ -1,14 +1,18 @@
-"""Tables, JSON and the progress bar. Results go to standard output, the rest to standard error."""
+"""Tables, JSON, progress and Ctrl-C. Results go to standard output, the rest to standard error."""
 
 import json
 import os
+import signal
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import click
 
+INTERRUPTED = 130
+"""The exit code that shells give to Ctrl-C."""
 _LABEL_WIDTH = 12
 _LEAST_WIDTH = 60
 """A narrower window wraps the lines by itself."""
@@ -50,6 +54,32 @@ def print_facts(facts: Mapping[str, str | list[str] | None]) -> None:
         for text in [texts] if isinstance(texts, str) and texts else texts or []:
             click.echo(wrapper.fill(label.ljust(_LABEL_WIDTH) + text))
             label = ""
+
+
+@contextmanager
+def holding_ctrl_c() -> Iterator[Callable[[], None]]:
+    """A first Ctrl-C waits until there is something to print. Yields the call that releases it."""
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    if not in_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield lambda: None
+        return
+    pressed = False
+
+    def hold(*_: object) -> None:
+        nonlocal pressed
+        pressed = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def release() -> None:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        if pressed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGINT, hold)
+    try:
+        yield release
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @contextmanager

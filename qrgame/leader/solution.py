@@ -100,6 +100,21 @@ class Solution(Result):
     def __post_init__(self) -> None:
         check_limits(self.game, self.rewards)
 
+    @classmethod
+    def unstarted(cls, game: Game, kind: Kind) -> "Solution":
+        rewards = game.rewards.initial.reshape(game.rewards.shape)
+        return cls(
+            status="unfinished",
+            guarantee=None,
+            sampler=None,
+            rewards=rewards,
+            last_rewards=rewards,
+            sites=game.sites,
+            reward_names=game.rewards.names,
+            game=game,
+            kind=kind,
+        )
+
     def is_for(self, game: Game, kind: Kind) -> bool:
         """Whether the figures are this game's. To any other, a solution is only its rewards."""
         if kind != self.kind or game.constraints.custom != self.game.constraints.custom:

@@ -150,3 +150,26 @@ def test_a_stopped_run_leaves_no_worker_and_resumes_to_the_same_answer(tmp_path,
         for path in (saved, None)
     )
     assert (resumed.rewards == unbroken.rewards).all()
+
+
+CTRL_C_WHILE_LOADING = """
+import signal, qrgame
+from qrgame.cli.main import main
+signal.signal(signal.SIGINT, signal.default_int_handler)
+load = qrgame.example_game
+qrgame.example_game = lambda name: signal.raise_signal(signal.SIGINT) or load(name)
+main()
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "status"),
+    [(CTRL_C_WHILE_LOADING, [], 130), (WITH_EAGER_WORKERS, ["--time-limit", "1e-6"], 0)],
+    ids=["ctrl-c", "time limit"],
+)
+def test_a_stop_before_the_wish_is_set_gives_the_starting_rewards(script, options, status):
+    command = [sys.executable, "-c", script, "solve", "--json", "--spread-evenly", *options]
+    done = subprocess.run([*command, "--whole-points"], capture_output=True, check=False)
+    answer = json.loads(done.stdout)
+    assert (done.returncode, answer["status"], answer["objective"]) == (status, "unfinished", None)
+    assert answer["rewards"] == qrgame.example_game("county").rewards.initial.tolist()
