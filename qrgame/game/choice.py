@@ -160,7 +160,7 @@ class Constraints:
         """Which sets meet the rows and the route. Only the oracle can see `custom`."""
         if self.mixed:
             return np.any([self.case(k).allow(sets) for k in range(len(self.cases.shares))], axis=0)
-        allowed = self.whole.met(sets).all(axis=1)
+        allowed = np.asarray(self.whole.met(sets).all(axis=1))
         return allowed if self.route is None else allowed & self.route.allow(sets)
 
     @cached_property

@@ -142,7 +142,9 @@ class Limits:
         if found is None:
             near = self._clip(point)
             lowest = weights @ near - self._fall(near, weights)
-            rows.most[-1] = max(most, lowest + _ROOM * (abs(lowest) + abs(weights) @ abs(near)))
+            rows.most[-1] = max(
+                most, lowest + _ROOM * float(abs(lowest) + abs(weights) @ abs(near))
+            )
             found = self._by_newton(rows, point, scale)
         nearest, multipliers = found
         return nearest, max(float(multipliers[-1]), 0.0)
@@ -159,7 +161,7 @@ class Limits:
             multipliers = self._corner_multipliers(point, gradient)
             ends = np.where(multipliers > 0, most, least)
             multipliers[np.isinf(ends)] = 0
-            in_rows = multipliers @ (np.where(multipliers == 0, 0, ends) - weights @ point)
+            in_rows = float(multipliers @ (np.where(multipliers == 0, 0, ends) - weights @ point))
             gradient = gradient + multipliers @ weights
         best = np.where(gradient > 0, self.lower, np.where(gradient < 0, self.upper, point))
         return float(gradient @ (point - best) + in_rows)

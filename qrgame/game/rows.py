@@ -53,13 +53,11 @@ class WholeRows(NamedTuple):
         ends = np.column_stack([lower, upper])
         as_given = (weights == np.rint(weights)).all(axis=1) & (ends == np.rint(ends)).all(axis=1)
         rescaled = {}
-        for k in np.flatnonzero(~as_given | (totals > LARGEST_TOTAL)):
+        for k in np.flatnonzero(~as_given | (totals > LARGEST_TOTAL)).tolist():
             rescaled[k] = list(_rescaled(weights[k][weights[k] != 0], *ends[k]))
         counts = [len(rescaled[k]) if k in rescaled else 1 for k in range(len(weights))]
         sources = np.arange(len(weights)).repeat(counts)
-        whole = cls(
-            *(part[sources].astype(float, copy=False) for part in (weights, lower, upper)), sources
-        )
+        whole = cls(weights[sources] + 0.0, lower[sources] + 0.0, upper[sources] + 0.0, sources)
         for k, rows in rescaled.items():
             sites = np.flatnonzero(weights[k])
             for place, row in enumerate(rows, start=int(np.searchsorted(sources, k))):

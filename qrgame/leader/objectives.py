@@ -5,6 +5,7 @@ Distance   the sum over sites of KL(wanted rate || the crowd's rate).
 Smooth     any f(r, m), such as a payoff. Its gradient is f_r + weight * Cov(statistics) f_m.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -106,7 +107,7 @@ class LeaderObjective(ABC):
 
     def __init__(self, incentives: Incentives) -> None:
         self.incentives = incentives
-        self.log_weights = 0 * incentives.shares
+        self.log_weights = np.zeros(len(incentives.shares))
         """What each group's log Z counts for in the value."""
 
     @property
@@ -152,7 +153,7 @@ class Matching(LeaderObjective):
         value += target.constant if self.has_target else np.euler_gamma
         gradient = (self._pulls * (earned - wanted)).sum(axis=0)
         # With no target, steps aim to cut the rates by a factor e.
-        aim = target.moments if self.has_target else incentives.shares @ response.moments / np.e
+        aim = target.moments if self.has_target else incentives.shares @ response.moments / math.e
         variances = _variances_on_the_way(incentives, response, aim, target.resolution)
         return Local(float(value), gradient, (self._curvatures * variances).sum(axis=0))
 

@@ -8,7 +8,7 @@ After n starts have found k optima, p = k (k - 1) / (n (n - 1)) is about the cha
 would find another. Starts go on until p is small, or the work done outweighs that chance.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -57,7 +57,7 @@ _BEYOND = 1.5
 the cap would spend its rounds on getting back."""
 _OVER = 0.01
 """An answer that is further over the cap than this did not meet it."""
-_THRIFTS = 10.0 ** -np.arange(1, 7)
+_THRIFTS = 1e-1, 1e-2, 1e-3, 1e-4, 1e-5, 1e-6
 """The last leaves a wanted rate short by about a millionth."""
 
 
@@ -253,7 +253,7 @@ def _annealed(problem: Problem, rationality: float, branch: int) -> Iterator[Pro
         rationality *= _COOLING
 
 
-def _thrifty(problem: Problem, charges: Floats, branch: int) -> Iterator[Problem]:
+def _thrifty(problem: Problem, charges: Sequence[float], branch: int) -> Iterator[Problem]:
     for charge in charges if problem.objective.has_plateau else ():
         stage = _rival(problem, problem.crowd, branch)
         stage.objective = Thrifty(stage.objective, charge)

@@ -320,7 +320,7 @@ def _log_odds_of_moving(independent: Fitted) -> float:
     data = independent.data
     visits = data.seen.sum(axis=1) + 1
     point = independent.point.at_level(independent.point.levels.mean())
-    added = independent.visits(point, 1.0 * data.counts[:, None, None]).sum(axis=(1, 2))
+    added = independent.visits(point, data.counts[:, None, None].astype(float)).sum(axis=(1, 2))
     chance = data.sizes.var() / data.sizes.mean() / visits
     moving = drift(np.log(visits / (data.counts + 1)), chance)
     adding = drift(np.log(visits / (added + 1)), chance)

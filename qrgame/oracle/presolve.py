@@ -9,7 +9,7 @@ No tolerance is absolute, and sums of whole numbers get none, so a chain of big 
 multiply.
 """
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -146,8 +146,9 @@ def _decide(sides: _Sides, bounds: Floats, sets: Sets, guesses: Floats) -> Ints:
         verdict, broken = FORBIDDEN, _NONE
         depth = 0
         changed[0] = _NONE
-        spare = np.int64(_MOST_ROW_VISITS)
-        guessed = np.bool_(False)
+        # With plain literals here, Numba would compile each callee twice.
+        spare: Any = np.int64(_MOST_ROW_VISITS)
+        guessed: Any = np.bool_(False)
         while depth >= 0:
             here = stack[depth]
             broken, spare = _propagate(sides, here, changed[depth], guessed, spare, queue, queued)

@@ -118,7 +118,8 @@ class Oracle:
     def touched(self) -> Sets:
         """Which sites the constraints mention."""
         constraints = self.model.constraints
-        touched = constraints.whole.weights.any(axis=0) | (constraints.route is not None)
+        touched = np.asarray(constraints.whole.weights.any(axis=0))
+        touched |= constraints.route is not None
         if self.block is not None:
             touched |= self.block.touched(constraints.size)
         touched[0] |= bool(constraints) and not touched.any()  # a query needs a site

@@ -68,7 +68,7 @@ def contrastive_divergence(
         step = LEARNING_RATE * (observed[number] - sampled)
         parameters += entries * step
         feature_weights += features @ step[:size]
-        reward_weight += batch.rewards @ step[:size]
+        reward_weight += float(batch.rewards @ step[:size])
     return Learned(model_under(np.zeros(size), np.zeros(size)), reward_weight, feature_weights)
 
 

@@ -671,7 +671,7 @@ def test_at_most_draws_visits_away_and_goes_no_further(run, tmp_path, ceiling):
     command = f"{SOLVE} --wanted wanted.csv --max-points 9"
     plan = run(f"{command} --json")
     rates = truth(game, plan["rewards"]).visit_rates
-    assert 0.28 < rates[3] < 0.305 and rates[1] > 0.247 and plan["out_of_reach"] == []
+    assert 0.28 < rates[3] < 0.301 and rates[1] > 0.247 and plan["out_of_reach"] == []
     rates = truth(game, run(f"{command} --json --whole-points")["rewards"]).visit_rates
     assert 0.2 < rates[3] < 0.303 and rates[1] > 0.247
     text = " ".join(run(f"{command} --budget 2 --report report.html").split())

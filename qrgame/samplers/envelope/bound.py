@@ -66,7 +66,7 @@ class Spins(NamedTuple):
         return Spins(
             couplings=self.couplings.take(free, axis=0).take(free, axis=1),
             fields=(self.fields + pull)[free],
-            constant=self.constant + (self.fields + pull / 2) @ fixed,
+            constant=self.constant + float((self.fields + pull / 2) @ fixed),
         )
 
 

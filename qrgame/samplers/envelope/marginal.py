@@ -65,7 +65,7 @@ def sum_out(model: ChoiceModel, core: Ints, typical: Sets) -> Marginal:
     if not len(rest):
         return Marginal(_as_model(form), core, rest, None, np.zeros((0, len(form))))
     links = np.column_stack([whole.couplings[:, core], whole.fields])
-    spread = np.linalg.qr(spins_and_one(typical) / np.sqrt(len(typical)), mode="r").T
+    spread = np.linalg.qr(spins_and_one(typical) / np.sqrt(len(typical))).R.T
 
     def spins_of(sites: Ints) -> Spins:
         return Spins(whole.couplings[np.ix_(sites, sites)], links[sites] @ spread, 0.0)

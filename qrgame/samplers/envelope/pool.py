@@ -155,6 +155,6 @@ def _pool_of(fitted: Fitted, growth: Growth, threshold: float, rng: Generator) -
     reached, log_chances = fitted.allowed(leaves, np.zeros(len(leaves)))
     lots = rng.random(len(reached)) * (1 + _SCOUTS)
     chances = np.exp(log_chances)
-    scouts = np.count_nonzero((lots >= chances) & (lots < chances * (1 + _SCOUTS)))
+    scouts = int(np.sum((lots >= chances) & (lots < chances * (1 + _SCOUTS))))
     listed, utilities = fitted.allowed(growth.heavy.sets(), growth.heavy.logs)
     return Pool(threshold, listed, utilities, reached[lots < chances], scouts), steps

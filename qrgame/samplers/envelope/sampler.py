@@ -124,7 +124,7 @@ def _pilot(model: ChoiceModel) -> _Pilot:
     refuse_unseen(model, EnvelopeSampler.name)
     if model.size > MAX_SITES:
         raise OutOfReach(f"envelope takes at most {MAX_SITES} sites")
-    parameters, pilot = _pilots.get(model, (None, None))
+    parameters, pilot = _pilots.get(model, (model.parameters, None))
     if pilot is None or not np.array_equal(parameters, model.parameters):
         relaxation = relax(model)
         root = Cell.whole(relaxation).fitted(relaxation)

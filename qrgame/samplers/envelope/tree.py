@@ -263,7 +263,8 @@ def _grow(
                 light_word[first + new] = old_word[place >> one] | (place & mask) << shift
         steps += count
         depth += 1
-        count, light_ends[depth] = np.int64(heavy), first + light
+        count = int(heavy)
+        light_ends[depth] = first + light
     return depth, count, steps
 
 

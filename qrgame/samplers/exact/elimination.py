@@ -54,7 +54,7 @@ class Layout(NamedTuple):
     families: Ints
     children: Ints
     """Step k's children are children[families[k]:families[k + 1]]."""
-    index: NDArray[np.uint32]
+    offsets: NDArray[np.uint32]
     """Scratch space for one block."""
 
 
@@ -132,7 +132,7 @@ class Tree:
             places=self._places,
             families=self._families,
             children=self._children,
-            index=np.empty(_BLOCK, np.uint32),
+            offsets=np.empty(_BLOCK, np.uint32),
         )
 
 
@@ -250,21 +250,21 @@ def _first_visits(odds: Floats) -> Floats:
 
 @kernel
 def _match(step: int, child: int, block: int, layout: Layout) -> int:
-    """The child's entry for each of the block's is the result plus `index`; a visit adds 1."""
-    starts, members, _, places, _, _, index = layout
+    """The child's entry for each of the block's is the result plus `offsets`; a visit adds 1."""
+    starts, members, _, places, _, _, offsets = layout
     base = places[child]
     shared = starts[child] + 1  # the child's next member, after the step itself
-    index[0] = 0
+    offsets[0] = 0
     size = 1
     for member in range(starts[step], starts[step + 1]):
         stride = 0
         if shared < starts[child + 1] and members[shared] == members[member]:
             stride = 1 << (shared - starts[child])
             shared += 1
-        if size < len(index):
-            upper = index[size:]
+        if size < len(offsets):
+            upper = offsets[size:]
             for entry in range(size):
-                upper[entry] = index[entry] + stride
+                upper[entry] = offsets[entry] + stride
         elif block & size:
             base += stride
         size *= 2
@@ -283,9 +283,9 @@ def _gather(
     odds: Floats,
 ) -> None:
     """Add up the children's sums and the site's own terms, and sum the site out."""
-    starts, _, tables, places, families, children, index = layout
+    starts, _, tables, places, families, children, offsets = layout
     for step in range(begin, end):
-        length = min(tables[step + 1] - tables[step], len(index))
+        length = min(tables[step + 1] - tables[step], len(offsets))
         level = 0.0
         for block in range(0, tables[step + 1] - tables[step], length):
             # Until the last loop, these hold the log sum without the site, and its log-odds.
@@ -308,7 +308,7 @@ def _gather(
             for place in range(families[step], families[step + 1]):
                 without = sums[_match(step, children[place], block, layout) :]
                 for entry in range(length):
-                    at = np.int64(index[entry])
+                    at = np.int64(offsets[entry])
                     total[entry] += without[at]
                     chance[entry] += without[at + 1] - without[at]
             if block == 0:  # The first entry is kept near 0, or rounding would grow with log Z.
@@ -342,9 +342,9 @@ def _spread(
     joint: Floats,
 ) -> None:
     """Pass each separator's probabilities down to the children, and read off the rates."""
-    starts, _, tables, places, families, children, index = layout
+    starts, _, tables, places, families, children, offsets = layout
     for step in range(end - 1, begin - 1, -1):
-        length = min(tables[step + 1] - tables[step], len(index))
+        length = min(tables[step + 1] - tables[step], len(offsets))
         if starts[step + 1] == starts[step]:
             flows[places[step]] = 1.0
         for place in range(families[step], families[step + 1]):
@@ -361,7 +361,7 @@ def _spread(
             for place in range(families[step], families[step + 1]):
                 skips = flows[_match(step, children[place], block, layout) :]
                 for entry in range(length):
-                    at = np.int64(index[entry])
+                    at = np.int64(offsets[entry])
                     skips[at] += either[entry] - visited[entry]
                     skips[at + 1] += visited[entry]
             for bit in range(starts[step + 1] - starts[step] - 1, -1, -1):

@@ -64,7 +64,8 @@ def plan_elimination(
 
 def _loads(tree: Tree, power: float) -> Floats:
     """For each step, the sum of size^power over the tables that depend on its site."""
-    return np.bincount(tree.members, np.repeat(tree.sizes ** float(power), np.diff(tree.starts)))
+    weights = np.repeat(tree.sizes ** float(power), np.diff(tree.starts))
+    return np.bincount(tree.members, weights).astype(float)
 
 
 @dataclass(frozen=True)

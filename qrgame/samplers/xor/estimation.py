@@ -52,7 +52,7 @@ def estimate_from(
     hashing = plan.hashing
     log_total = pool.log_total(hashing.top)
     top_share = math.exp(hashing.top.log_weight - log_total)
-    top = hashing.top.head(np.count_nonzero(hashing.top.shares_from > _NEGLIGIBLE))
+    top = hashing.top.head(int(np.sum(hashing.top.shares_from > _NEGLIGIBLE)))
     sets = np.r_[top.sets, pool.sets]
     weights = np.exp(np.r_[top.utilities, pool.log_weights] - log_total)
     groups = np.r_[np.full(len(top), -1), rng.integers(_REPLICATES, size=len(pool.sets))]

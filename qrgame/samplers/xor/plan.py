@@ -108,9 +108,9 @@ def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
     hashing = Hashing(core.model, top, tau=log_lower - math.log(mu) - OFF_TIES)
     # Where no filling in adds noise, a longer list makes an estimate all but exact.
     share = 1 / mu if core.rejecting else 1 / mu**2
-    heavy = min(np.count_nonzero(top.shares_from > share), len(top) - 1)
+    heavy = min(int(np.sum(top.shares_from > share)), len(top) - 1)
     levels = hashing.levels(top.utilities)
-    shallow = np.count_nonzero(levels < core.model.size - _EASY_BITS)
+    shallow = int(np.sum(levels < core.model.size - _EASY_BITS))
     count = max(heavy, shallow, min((len(top) + 1) // 2, _LEAST_TOP_SETS))
     lightest = float(top.shares_from[max(count, np.count_nonzero(levels == 0)) :][:1].sum())
     unlisted = max(top.unlisted_share, -math.expm1(top.log_weight - log_lower))

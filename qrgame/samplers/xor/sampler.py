@@ -130,7 +130,7 @@ class XorSampler:
             proposed, chances = core.propose(cores[:wanted], rng)
             sets = np.r_[sets, proposed[rng.random(wanted) < chances]]
             if len(sets) == count:
-                return Draws(sets=rng.permutation(sets), **_provenance(core, plan))
+                return Draws(sets=sets[rng.permutation(count)], **_provenance(core, plan))
         raise OutOfReach("nearly every proposal was rejected")
 
     def _core(self, oracle: Oracle, rng: Generator, most: int | None = None) -> Core:

@@ -34,7 +34,7 @@ def scan(model: ChoiceModel, cell: Subspace, thresholds: Floats) -> Iterator[Set
         check_deadline()
         spectrum = np.bincount(masks % points, coefficients * _signs(masks & start), points)
         least = by_length[start.bit_length()] if start else first_block
-        found = start + np.flatnonzero(_transform(spectrum) >= least)
+        found = start + np.flatnonzero(_transform(np.asarray(spectrum, float)) >= least)
         if len(found):
             yield cell.origin ^ (_signs(found[:, None] & site_masks) < 0)
 
