@@ -75,7 +75,7 @@ def evaluate(
         figures = result.objective, result.objective_error
         technical["Objective"] = wording.objective_in_words(game, kind, *figures)
     click.echo("\nTechnical details", nl=False)
-    print_facts(technical | wording.assurance(result))
+    print_facts(technical | wording.provenance_facts(result))
 
 
 @click.command(cls=Sectioned)
@@ -90,7 +90,7 @@ def sample(
     import numpy as np
 
     from qrgame.game.names import as_text
-    from qrgame.planning.wording import assurance
+    from qrgame.planning.wording import provenance_facts
 
     game, posted = _read(**situation)
     with progress_bar("Sampling"):
@@ -101,7 +101,7 @@ def sample(
         print_json({"samples": samples} | result.to_dict())
         return
     csv.writer(sys.stdout, lineterminator="\n").writerows(map(as_text, row) for row in samples)
-    for label, text in assurance(result).items():
+    for label, text in provenance_facts(result).items():
         if text:
             click.echo(f"{label}: {text}", err=True)
 

@@ -47,15 +47,19 @@ def build(cell: Cell) -> tuple[Any, list[Any], list[Any]]:
     size = len(cell.linear)
     model.x = pyo.Var(range(size), domain=pyo.Binary)
     model.extra = pyo.Var(range(cell.parities.shape[1] - 1 - size), domain=pyo.Binary)
-    bits, columns = [*model.x.values(), *model.extra.values()], list(model.x.values())
+    bits = [*model.x.values(), *model.extra.values()]
+    columns = list(model.x.values())
     model.zero = pyo.Var(bounds=(0, 0))  # solvers refuse a row or an objective with no terms
-    model.custom, model.carries, model.rows = pyo.VarList(), pyo.VarList(), pyo.ConstraintList()
+    model.custom = pyo.VarList()
+    model.carries = pyo.VarList()
+    model.rows = pyo.ConstraintList()
     # A variable in no row would come back without a value.
     model.rows.add(_sum(np.ones(len(bits)), bits) >= 0)
     if block := cell.custom:
         columns += [model.custom.add() for _ in block.lower[size:]]
         for column, *bounds, whole in zip(columns, *block.columns, strict=True):
-            column.domain, column.bounds = pyo.Integers if whole else pyo.Reals, bounds
+            column.domain = pyo.Integers if whole else pyo.Reals
+            column.bounds = bounds
     for row in cell.rows + (block.rows if block else []):
         _add_row(model, row, [columns[k] for k in row.columns])
     if cell.route is not None:
@@ -103,16 +107,22 @@ def _add_row(model: Any, row: Row, variables: list[Any]) -> None:
         raise BadRow(f"{row.name} can hold a variable at over {_LARGEST:g}; rescale its variables")
     least = max(sizes.min(), 1e-10 * sizes.max(), unsplit / _WIDEST)
     for weights, limit in row.sides():
-        terms, whole = list(variables), splittable
+        terms = list(variables)
+        whole = splittable
         while (top := np.abs(weights[whole]).max(initial=0)) > max(DIGIT * least, unsplit):
             digits = np.where(whole, np.trunc(weights / (unit := top / DIGIT)), 0)
             weights = weights - unit * digits
-            (low, high), rest = _range(digits, terms), _range(weights, terms)
+            low, high = _range(digits, terms)
+            rest = _range(weights, terms)
             first, last = np.floor((limit - rest[::-1]) / unit + (0, 1)).clip(low, high).tolist()
             # The row binds near t = last. Counting down from there keeps those values small.
-            carry, limit = model.carries.add(), limit - unit * last
-            carry.domain, carry.bounds = pyo.Integers, (0, last - first)
-            terms, weights, whole = [*terms, carry], np.r_[weights, -unit], np.r_[whole, True]
+            carry = model.carries.add()
+            limit = limit - unit * last
+            carry.domain = pyo.Integers
+            carry.bounds = (0, last - first)
+            terms = [*terms, carry]
+            weights = np.r_[weights, -unit]
+            whole = np.r_[whole, True]
             model.rows.add(_sum(np.r_[digits, 1], terms) <= last)
         # Remainders that a solver would drop are dropped here, on the safe side.
         dust = np.where(np.abs(weights) < 1e-3 * least, weights, 0)
@@ -134,11 +144,13 @@ def _add_route(model: Any, route: Any) -> None:
 
     Miller, Tucker and Zemlin's ranks forbid cycles: rank[head] >= rank[tail] + 1 on a used link.
     """
-    x, nodes = list(model.x.values()), route.nodes
+    x = list(model.x.values())
+    nodes = route.nodes
     model.rank = pyo.Var(range(nodes), bounds=(0, nodes - 1))
     for node in range(nodes):
         leaves, enters = (np.r_[ends == node, 0] for ends in (route.tails, route.heads))
-        entered, supply = _sum(enters, [*x, 0]), int(node == route.source) - int(node == route.sink)
+        entered = _sum(enters, [*x, 0])
+        supply = int(node == route.source) - int(node == route.sink)
         model.rows.add(_sum(leaves - enters, [*x, 0]) + model.zero == supply)
         model.rows.add(entered + model.zero <= int(node != route.source))
     for link, tail, head in zip(x, route.tails.tolist(), route.heads.tolist(), strict=True):
@@ -158,10 +170,12 @@ def _add_utility(model: Any, cell: Cell) -> Any:
     """
     bundles = _bundles(cell)
     model.y = pyo.Var(range(len(bundles)), bounds=(0, 1))
-    x, totals = list(model.x.values()), []
+    x = list(model.x.values())
+    totals = []
     for (site, partners, couplings), y in zip(bundles, model.y.values(), strict=True):
         totals.append(couplings.sum())
-        shares, visits = couplings / totals[-1], [x[j] for j in partners]
+        shares = couplings / totals[-1]
+        visits = [x[j] for j in partners]
         if totals[-1] > 0:
             model.rows.add(y - x[site] <= 0)
             model.rows.add(_sum(np.r_[shares, -1], [*visits, y]) >= 0)
@@ -217,7 +231,8 @@ def _add_optional_parities(model: Any, bits: list[Any], parities: NDArray[np.boo
     model.broken = pyo.Var(index, domain=pyo.Binary)
     model.met = pyo.Var(index, bounds=(0, 1))
     for j, row in enumerate(parities.astype(int)):
-        slack, broken = model.later_halves[j], model.broken[j]
+        slack = model.later_halves[j]
+        broken = model.broken[j]
         slack.setub(int(row[:-1].sum() + 1 - row[-1]) // 2)
         model.rows.add(_sum(np.r_[row[:-1], -2, 1], [*bits, slack, broken]) == int(row[-1]))
         model.rows.add(model.met[j] + broken <= 1)

@@ -134,7 +134,8 @@ class Session:
     def __init__(
         self, name: str, options: Mapping[str, Any], large: bool = False, minimise: bool = False
     ) -> None:
-        self.name, self.own_options = name, list(options)
+        self.name = name
+        self.own_options = list(options)
         self.dialect = DIALECTS.get(name) or Dialect(name, "see Pyomo's list of solvers", "", {})
         # Any route to HiGHS needs its settings, or presolve would be on.
         ours = DIALECTS["highs"] if "highs" in name else self.dialect
@@ -181,7 +182,9 @@ class Session:
             raise_exception_on_nonoptimal_result=False,
             solver_options=self._with_limit(seconds),
         )
-        status, loader, points = results.termination_condition.name, results.solution_loader, []
+        status = results.termination_condition.name
+        loader = results.solution_loader
+        points = []
         if results.solution_status.name in ("optimal", "feasible"):
             for number in loader.get_solution_ids():
                 with loader.solution(number):

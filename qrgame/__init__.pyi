@@ -51,6 +51,7 @@ from .runtime.errors import SolverError as SolverError
 from .runtime.workers import LocalWorkers as LocalWorkers
 from .samplers.base import Draws as Draws
 from .samplers.base import Estimate as Estimate
+from .samplers.base import Provenance as Provenance
 from .samplers.base import Sampler as Sampler
 from .samplers.baselines.paws import PawsSampler as PawsSampler
 from .samplers.baselines.propagation import BpSampler as BpSampler

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import numpy as np
 
 from qrgame.runtime.errors import InputError
-from qrgame.samplers.base import Assurance, Guarantee, weaker
+from qrgame.samplers.base import Guarantee, Provenance, weaker
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -21,17 +21,17 @@ _LONGEST_TEXT = 2000
 """A figure that prints longer than a screenful is cut."""
 
 
-class Table(NamedTuple):
+class ResultTable(NamedTuple):
     rows: Sequence[Any]
     columns: dict[str, Any]
 
     @classmethod
-    def of(cls, matrix: Any, names: Sequence[str], rows: Sequence[Any] = ()) -> "Table":
+    def of(cls, matrix: Any, names: Sequence[str], rows: Sequence[Any] = ()) -> "ResultTable":
         return cls(rows or range(len(matrix)), dict(zip(names, matrix.T, strict=True)))
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Result(Assurance):
+class Result(Provenance):
     """What every answer says of itself. A figure that could not be had is None."""
 
     guarantee: Guarantee | None  # type: ignore[assignment]
@@ -63,13 +63,15 @@ class Result(Assurance):
     def _figures(self) -> dict[str, Any]:
         return {key.name: getattr(self, key.name) for key in fields(self) if key.repr}
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, ResultTable]:
         """A row for each site. Rewards that are not on sites have a table of their own."""
         arrays = {k: v for k, v in self._figures().items() if isinstance(v, np.ndarray)}
         tables = {}
         if self.reward_names != self.sites and "rewards" in arrays:
-            tables["rewards"] = Table(self.reward_names, {"rewards": arrays.pop("rewards").ravel()})
-        return tables | {"sites": Table(self.sites, arrays)}
+            tables["rewards"] = ResultTable(
+                self.reward_names, {"rewards": arrays.pop("rewards").ravel()}
+            )
+        return tables | {"sites": ResultTable(self.sites, arrays)}
 
     def __repr__(self) -> str:
         with np.printoptions(precision=4, suppress=True, threshold=12):
@@ -78,7 +80,7 @@ class Result(Assurance):
 
     def _repr_html_(self) -> str:
         facts = {k: v for k, v in self._figures().items() if not isinstance(v, np.ndarray | list)}
-        summary = Table(list(facts), {type(self).__name__: list(facts.values())})
+        summary = ResultTable(list(facts), {type(self).__name__: list(facts.values())})
         # These classes keep MathJax off names that hold a dollar sign.
         tables = "".join(map(_html, [summary, *self._tables().values()]))
         return f'<div class="tex2jax_ignore mathjax_ignore">{tables}</div>'
@@ -96,7 +98,7 @@ def _text(value: Any) -> str:
     return text if len(text) <= _LONGEST_TEXT else f"{text[:_LONGEST_TEXT]} ..."
 
 
-def _html(table: Table) -> str:
+def _html(table: ResultTable) -> str:
     def line(head: Any, cells: Sequence[Any], tag: str = "td") -> str:
         rest = "".join(f"<{tag}>{escape(_text(cell))}</{tag}>" for cell in cells)
         return f"<tr><th>{escape(str(head))}</th>{rest}</tr>"
@@ -114,10 +116,10 @@ Role = Literal["took the last steps", "found a better start"]
 
 
 @dataclass
-class Provenance:
+class ProvenanceLog:
     """The running account of a job, from which its Result is made."""
 
-    total: Assurance = field(default=Assurance(guarantee="exact", delta=1.0))
+    total: Provenance = field(default=Provenance(guarantee="exact", delta=1.0))
     """The weakest guarantee so far, and all the work."""
     reasons: dict[str, str] = field(default_factory=dict)
     """Each sampler that did the job, with why it was first chosen."""
@@ -128,16 +130,16 @@ class Provenance:
     def guarantee(self) -> Guarantee:
         return self.total.guarantee
 
-    def enter(self, work: Assurance) -> None:
+    def enter(self, work: Provenance) -> None:
         self.reasons.setdefault(work.sampler, work.reason)
         self._absorb(work)
 
-    def merge(self, other: "Provenance") -> None:
+    def merge(self, other: "ProvenanceLog") -> None:
         for sampler, reason in other.reasons.items():
             self.reasons.setdefault(sampler, reason)
         self._absorb(other.total)
 
-    def _absorb(self, work: Assurance) -> None:
+    def _absorb(self, work: Provenance) -> None:
         """The weakest link decides."""
         total = self.total
         self.total = replace(
@@ -162,7 +164,7 @@ class Provenance:
     def weaken(self, guarantee: Guarantee) -> None:
         self.total = replace(self.total, guarantee=weaker(self.guarantee, guarantee))
 
-    def credit(self, helpers: "Provenance", role: Role) -> None:
+    def credit(self, helpers: "ProvenanceLog", role: Role) -> None:
         for name in helpers.reasons:
             if name not in self.reasons and (name, role) not in self.assists:
                 self.assists.append((name, role))

@@ -24,7 +24,7 @@ from qrgame.game.choice import ChoiceModel
 from qrgame.game.followers import Follower
 from qrgame.game.game import Game
 from qrgame.game.labels import is_a, label
-from qrgame.results import Provenance
+from qrgame.results import ProvenanceLog
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline, time_limit
 from qrgame.runtime.errors import InputError, NoAllowedSet, OutOfReach
@@ -91,7 +91,7 @@ class Crowd:
         self.purpose: tuple[int, ...] = ()
         """Crowds with different purposes draw independently."""
         self.effort = whole(effort, "effort", 2, MAX_EFFORT)
-        self.provenance = Provenance()
+        self.provenance = ProvenanceLog()
 
     def using(self, selector: Selector) -> "Crowd":
         """A copy, with this selector and an account of its own."""
@@ -99,7 +99,7 @@ class Crowd:
         for cached in "followers", "models", "groups", "mix":
             vars(crowd).pop(cached, None)
         crowd.selector = selector
-        crowd.provenance = Provenance()
+        crowd.provenance = ProvenanceLog()
         return crowd
 
     def under(self, rewards: Floats, effort: int, purpose: tuple[int, ...]) -> "Crowd":
@@ -227,7 +227,7 @@ class CrowdEstimate:
         return CrowdEstimate, (self.crowd, self._estimates)
 
     @property
-    def provenance(self) -> Provenance:
+    def provenance(self) -> ProvenanceLog:
         return self.crowd.provenance
 
     @property

@@ -17,7 +17,7 @@ from qrgame.followers.crowd import Crowd
 from qrgame.game.fields import shaped
 from qrgame.game.fit_report import Uncertainty, fit_report
 from qrgame.game.game import Game
-from qrgame.results import Result, Table
+from qrgame.results import Result, ResultTable
 from qrgame.runtime.arrays import Floats, Ints
 from qrgame.samplers.base import Sampler
 from qrgame.samplers.selection import resolve
@@ -195,12 +195,12 @@ class Forecast(Tabular):
             totals |= _columns("payoff", [self.payoff])
         return {"crowd": self.crowd} | {name: each[0] for name, each in totals.items()}
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, ResultTable]:
         sites = _columns("visits", self.site_visits) | _columns("change", self.site_changes)
         rewards = {"rewards": self._rewards} | _columns("earned", self.earned)
         return {
-            "sites": Table(self._game.sites, sites),
-            "rewards": Table(self._game.rewards.names, rewards),
+            "sites": ResultTable(self._game.sites, sites),
+            "rewards": ResultTable(self._game.rewards.names, rewards),
         }
 
 

@@ -16,10 +16,11 @@ from qrgame.game.game import Game
 from qrgame.game.keys import Model, RewardsLike
 from qrgame.game.labels import read_sets
 from qrgame.oracle.queries import Oracle
-from qrgame.results import Result, Table
+from qrgame.results import Result, ResultTable
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError, OutOfReach
+from qrgame.runtime.numerics import UNSEEN
 from qrgame.runtime.seeds import stream
 from qrgame.samplers import xor
 from qrgame.samplers.base import Estimate, Sampler
@@ -34,8 +35,6 @@ _EXACT_SECONDS = 10.0
 _LEAST_RATE = 1e-300
 """Its inverse is still a float."""
 _DRAWS_AT_ONCE = 16384
-_UNSEEN = 1.5
-"""Twice this many draws' worth can go unseen one time in twenty."""
 _ANY_SIZE = -1
 _TIE = 1e-9
 _DEEPER = 4
@@ -58,9 +57,11 @@ class PairRates(Result):
     covariance: Floats
     """Of the visits of a follower of unknown type, so it includes how the types differ."""
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, ResultTable]:
         arrays = {k: v for k, v in self._figures().items() if isinstance(v, np.ndarray)}
-        return {name: Table.of(array, self.sites, self.sites) for name, array in arrays.items()}
+        return {
+            name: ResultTable.of(array, self.sites, self.sites) for name, array in arrays.items()
+        }
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -82,9 +83,9 @@ class SetProbabilities(Result):
     def _figures(self) -> dict[str, Any]:
         return super()._figures() | {"sets": self.names}
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, ResultTable]:
         columns = {k: v for k, v in self._figures().items() if isinstance(v, np.ndarray | list)}
-        return {"sets": Table(range(len(self.sets)), columns)}
+        return {"sets": ResultTable(range(len(self.sets)), columns)}
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -94,8 +95,8 @@ class Sample(Result):
     sets: Sets = field(repr=False)
     """Booleans, with a row for each set and a column for each site."""
 
-    def _tables(self) -> dict[str, Table]:
-        return {"sets": Table.of(self.sets, self.sites)}
+    def _tables(self) -> dict[str, ResultTable]:
+        return {"sets": ResultTable.of(self.sets, self.sites)}
 
 
 def sample(
@@ -148,7 +149,8 @@ def pair_rates(
 
 
 def _soon_exact(crowd: Crowd) -> bool:
-    selector, rng = crowd.selector, stream(crowd.seed)
+    selector = crowd.selector
+    rng = stream(crowd.seed)
     chosen = (selector.choose(model, rng).sampler for model in crowd.models)
     if not all(isinstance(each, ExactSampler) for each in chosen):
         return False
@@ -185,7 +187,7 @@ def _counted_pairs(crowd: Crowd) -> tuple[Floats, Floats]:
         rates += sets.T @ sets
     rates /= crowd.effort
     crowd.provenance.weaken("bounded")
-    return rates, np.hypot(np.sqrt(rates * (1 - rates) / crowd.effort), _UNSEEN / crowd.effort)
+    return rates, np.hypot(np.sqrt(rates * (1 - rates) / crowd.effort), UNSEEN / 2 / crowd.effort)
 
 
 def log_probability(
@@ -288,7 +290,7 @@ def _best_sets(crowd: Crowd, model: ChoiceModel, k: int) -> Sets:
         seconds = 1 + k * _SOLVER_SECONDS_A_SET if sparse else _DENSE_SECONDS
         with suppress(OutOfReach):
             return top.likeliest(model, k, most_seconds=seconds)
-    sets, solves = xor.likeliest(model, k, crowd.selector.oracle.solver, stream(crowd.seed))
+    sets, solves = xor.likeliest(model, k, crowd.selector.oracle.solver)
     crowd.provenance.add(milp_solves=solves)
     return sets
 

@@ -128,9 +128,11 @@ def _breach(crowd: Crowd, rows: Limits, floors: Floats, ceilings: Floats) -> Inp
     rule = f"constraints[{row}], where every set holds"
     if row >= len(crowd.constraints.lower):
         rule = "the followers' sizes, where the mean set holds"
-    used, limit = least[row], f"at most {rows.row_upper[row]:.4g}"
+    used = least[row]
+    limit = f"at most {rows.row_upper[row]:.4g}"
     if most[row] < rows.row_lower[row]:
-        used, limit = most[row], f"at least {rows.row_lower[row]:.4g}"
+        used = most[row]
+        limit = f"at least {rows.row_lower[row]:.4g}"
     return InputError(
         f"target.visit_rates: no followers can have them. They add up to {used:.4g} under "
         f"{rule} {limit}"

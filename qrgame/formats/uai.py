@@ -139,7 +139,8 @@ def _read_evidence(path: Path, states: list[int] | None = None) -> dict[int, int
             raise words.fault(f"neither {count} pairs of a variable and its state, nor one sample")
         count = words.count("the number of observed variables")
     for _ in range(count):
-        variable, state = words.count("an observed variable"), words.count("its state")
+        variable = words.count("an observed variable")
+        state = words.count("its state")
         if states and not (variable < len(states) and state < states[variable]):
             raise words.fault(f"the model has no variable {variable} with a state {state}")
         if fixed.setdefault(variable, state) != state:

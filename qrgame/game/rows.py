@@ -139,7 +139,8 @@ def _rescaled(weights: Floats, lower: float, upper: float) -> Iterator[Row]:
     row, first_error = _rounded(weights, lower, upper)
     yield row
     for side, limit in (weights, upper), (-weights, -lower):
-        error, small = first_error, side
+        error = first_error
+        small = side
         while small.any():
             cut = min(error / ACCURACY, np.abs(small).max() / _LEAST_REFINEMENT)
             small = np.where(np.abs(side) < cut, side, 0)

@@ -14,16 +14,15 @@ from qrgame.followers.crowd import EFFORT, Crowd
 from qrgame.game.game import Game
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solution import Solution
-from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.descent import State
 from qrgame.optimise.problem import Request
 from qrgame.optimise.steps import project
 from qrgame.runtime.arrays import Floats
+from qrgame.runtime.numerics import UNSEEN
 from qrgame.samplers.base import Sampler
 
 _CONFIDENCE = 0.95
-_UNSEEN = 3
-"""The rule of three: what n draws did not show has a chance below 3 / n, at that confidence."""
 _LOOSE = 0.1
 _MOST_CELLS = 1 << 23
 """A bound above that share of the gain takes more draws, until draws times sites reach this."""
@@ -31,7 +30,7 @@ _TILTS = np.geomspace(0.01, 10, 16)
 """The exponents at which Chernoff's bound is tried, over the largest amplitude."""
 
 
-def certify(problem: Problem, state: State, first_effort: int) -> dict[str, Any]:
+def certify(problem: LeaderProblem, state: State, first_effort: int) -> dict[str, Any]:
     """A Solution's figures at the state's answer, from the run's own checks where it made them."""
     last = state.accepted
     if last is None or not np.array_equal(last.point, state.answer):
@@ -59,7 +58,7 @@ def rescore(
     game: Game, kind: Kind, solution: Solution, rewards: Floats, sampler: str | Sampler, seed: int
 ) -> Solution:
     """The solution with other rewards in its place, such as rounded ones, and their figures."""
-    problem = Problem(Crowd(game, None, sampler, seed), kind)
+    problem = LeaderProblem(Crowd(game, None, sampler, seed), kind)
     request = Request(rewards.ravel(), EFFORT)
     found = certify(problem, State(request=request, answer=request.point), EFFORT)
     rewards = rewards.reshape(game.rewards.shape)
@@ -158,7 +157,7 @@ def _gap_bound(at: SampledObjective) -> float:
         shifts = rows[:, : len(gradient)] * stdtrit(freedom, _CONFIDENCE) / np.sqrt(freedom)
         variance += float(np.mean([(max(gap(each), gap(-each)) - bound) ** 2 for each in shifts]))
     # A follower's unseen sets can take no more from its log Z than their probability.
-    hidden = _UNSEEN * problem.objective.log_weights @ at.followers.resolutions
+    hidden = UNSEEN * problem.objective.log_weights @ at.followers.resolutions
     return float(bound + np.sqrt(variance) + hidden + _unseen_target(at))
 
 
@@ -175,7 +174,7 @@ def _unseen_target(at: SampledObjective) -> float:
     amplitudes = units * np.maximum(rewards - limits.lower, limits.upper - rewards)
     within_rows = 2 * units @ (rewards - limits.lower) + limits.gap(rewards, -units)
     most = min(amplitudes.sum(), within_rows)
-    unseen = min(_UNSEEN * target.resolution, 1.0)
+    unseen = min(UNSEEN * target.resolution, 1.0)
     if not model.constraints and problem.game.rewards.on == "sites":
         # Whatever the others do, a site's odds are at most those with all its friends visited.
         # Chernoff's bound for independent sites at those odds limits what any rare event earns.

@@ -12,17 +12,17 @@ from qrgame.formats.game_file import read_json
 from qrgame.game.limits import Limits
 from qrgame.leader.objectives import OwnObjective
 from qrgame.leader.solution import Step
-from qrgame.leader.starts import Tally, scattered
-from qrgame.leader.surrogate import Problem
+from qrgame.leader.starts import StartsTried, scattered
+from qrgame.leader.surrogate import LeaderProblem
 from qrgame.optimise.descent import Prediction, State
 from qrgame.optimise.problem import Request
 from qrgame.optimise.steps import Iterate
 from qrgame.oracle.queries import fingerprint
-from qrgame.results import Provenance
+from qrgame.results import ProvenanceLog
 from qrgame.runtime.errors import InputError
 from qrgame.runtime.files import check_output, write_whole
 from qrgame.runtime.seeds import stream
-from qrgame.samplers.base import Assurance
+from qrgame.samplers.base import Provenance
 
 CHECKPOINT_FORMAT = 3
 """Every format keeps the best rewards so far under state.answer."""
@@ -35,13 +35,13 @@ class Run:
     """All that the next round depends on, besides the game, the settings and the seed."""
 
     state: State
-    provenance: Provenance
+    provenance: ProvenanceLog
     trace: tuple[Step, ...] = ()
-    tally: Tally = field(default_factory=Tally)
+    tally: StartsTried = field(default_factory=StartsTried)
 
 
 class Checkpoint:
-    def __init__(self, path: str | Path, problem: Problem, *settings: Any) -> None:
+    def __init__(self, path: str | Path, problem: LeaderProblem, *settings: Any) -> None:
         """The problem and the settings must be the same for a resumed run to be the same run."""
         check_output(path, "checkpoint")
         self.path = Path(path)
@@ -100,12 +100,14 @@ def _restored(saved: dict[str, Any], state_type: type[State]) -> Run:
     state = saved["state"]
     state |= {name: state[name] and record(*state[name]) for name, record in _RECORDS.items()}
     account = saved["provenance"]
-    total = Assurance(**account["total"] | {"doubts": tuple(account["total"]["doubts"])})
+    total = Provenance(**account["total"] | {"doubts": tuple(account["total"]["doubts"])})
     return Run(
         state_type(**state),
-        Provenance(total, account["reasons"], [(name, role) for name, role in account["assists"]]),
+        ProvenanceLog(
+            total, account["reasons"], [(name, role) for name, role in account["assists"]]
+        ),
         tuple(Step(**step) for step in saved["trace"]),
-        Tally(**saved["tally"]),
+        StartsTried(**saved["tally"]),
     )
 
 

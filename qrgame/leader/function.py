@@ -13,9 +13,9 @@ from qrgame.game.keys import Model, RewardsLike
 from qrgame.game.labels import is_a
 from qrgame.leader.certificate import reported_objective
 from qrgame.leader.objectives import Kind
-from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.problem import Request
-from qrgame.results import Result, Table
+from qrgame.results import Result, ResultTable
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
 from qrgame.samplers.base import Guarantee, Sampler
@@ -56,10 +56,10 @@ class Evaluations(Result):
     rows: Sequence[Any] = field(default=(), repr=False)
     """The index of the DataFrame that held the rewards, if one did."""
 
-    def _tables(self) -> dict[str, Table]:
-        rates = Table.of(self.visit_rates, self.sites, self.rows)
+    def _tables(self) -> dict[str, ResultTable]:
+        rates = ResultTable.of(self.visit_rates, self.sites, self.rows)
         figures = {k: v for k, v in self._figures().items() if getattr(v, "ndim", 0) == 1}
-        return {"visit_rates": rates, "figures": Table(rates.rows, figures)}
+        return {"visit_rates": rates, "figures": ResultTable(rates.rows, figures)}
 
 
 def evaluate(
@@ -127,7 +127,7 @@ def _figures(crowd: Crowd, kind: Kind | None) -> dict[str, Floats]:
         return crowd.measure().figures() | unknown
     if not isinstance(crowd.game, Game):
         raise InputError("game: a bare model has no leader, and so no objective")
-    problem = Problem(crowd, kind, provenance=crowd.provenance, normalise=True)
+    problem = LeaderProblem(crowd, kind, provenance=crowd.provenance, normalise=True)
     after = problem.measure(Request(crowd.rewards, crowd.effort))
     before = None
     if problem.objective.relative:
@@ -156,7 +156,7 @@ class Objective:
         effort: int = EFFORT,
     ) -> None:
         crowd = Crowd(game, None, sampler, seed, effort)
-        self._problem = Problem(crowd, kind, normalise=True)
+        self._problem = LeaderProblem(crowd, kind, normalise=True)
         self._request = Request(crowd.rewards, crowd.effort)
         self._at = self._measure()
         self._offset = 0.0

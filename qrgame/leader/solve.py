@@ -17,14 +17,14 @@ from qrgame.leader.checkpoint import Checkpoint, Run
 from qrgame.leader.objectives import Kind
 from qrgame.leader.solution import Interrupted, Solution, Step, Theorem
 from qrgame.leader.starts import (
-    Tally,
+    StartsTried,
     first_start,
     head_start,
     least_rewards,
     meets_the_target,
     try_start,
 )
-from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.descent import Descent, Keep, State
 from qrgame.optimise.problem import Surrogate
 from qrgame.runtime.arrays import Floats
@@ -35,17 +35,17 @@ from qrgame.samplers.base import Sampler
 class Optimiser(Protocol):
     """A method in place of the default `Descent`, such as the paper's."""
 
-    def adapt(self, problem: Problem) -> Problem:
+    def adapt(self, problem: LeaderProblem) -> LeaderProblem:
         """The problem as this method samples it. The answer is scored on the original."""
 
     def begin(self, point: Floats, gain: float = 0.0) -> State: ...
 
     def advance(
-        self, problem: Problem, state: State, keep: Keep | None = None
+        self, problem: LeaderProblem, state: State, keep: Keep | None = None
     ) -> tuple[Surrogate, State]:
         """One round: what it sampled, and the state after it."""
 
-    def theorem(self, problem: Problem, state: State, solution: Solution) -> Theorem | None:
+    def theorem(self, problem: LeaderProblem, state: State, solution: Solution) -> Theorem | None:
         """What the method's own theory says of the finished run."""
 
 
@@ -85,7 +85,9 @@ def solve(
         if not isinstance(optimiser, Descent):
             raise InputError("starts: only the default optimiser takes further starts")
         optimiser = replace(optimiser, starts=starts)
-    search = _Search(Problem(Crowd(game, None, sampler, seed), kind, polish=polish), optimiser)
+    search = _Search(
+        LeaderProblem(Crowd(game, None, sampler, seed), kind, polish=polish), optimiser
+    )
     try:
         with within(time_limit):
             search.begin(start, checkpoint)
@@ -108,7 +110,7 @@ def solve(
 class _Search:
     """A solve's rounds, and all that is kept between them."""
 
-    def __init__(self, problem: Problem, optimiser: Descent | Optimiser) -> None:
+    def __init__(self, problem: LeaderProblem, optimiser: Descent | Optimiser) -> None:
         self.started = time.monotonic()
         self.scoring = problem
         if isinstance(optimiser, Descent):  # a payoff is in the leader's own units
@@ -177,7 +179,7 @@ class _Search:
             self.local = False
             return False
         if not self.run.tally.gains:
-            self.run = replace(self.run, tally=Tally((self.run.state.gain,)))
+            self.run = replace(self.run, tally=StartsTried((self.run.state.gain,)))
         while not self.run.tally.is_enough(descent):
             state, tally = try_start(self.problem, descent, self.run.state, self.run.tally)
             self._save(replace(self.run, state=state, tally=tally))

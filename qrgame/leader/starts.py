@@ -18,11 +18,12 @@ from numpy.random import Generator
 from qrgame.followers.crowd import Crowd
 from qrgame.game.limits import Limits
 from qrgame.leader.objectives import Thrifty
-from qrgame.leader.surrogate import SATURATED, Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.descent import Descent, State
 from qrgame.optimise.problem import Request
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.numerics import SATURATED
 from qrgame.runtime.seeds import stream
 
 _FEWEST = 4
@@ -70,7 +71,7 @@ class _Start(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Tally:
+class StartsTried:
     gains: tuple[float, ...] = ()
     """What each start gained; minus infinity if it reached no optimum."""
     work: float = 0.0
@@ -91,14 +92,14 @@ class Tally:
             return True
         return self.work >= min(_WORTH * max(chance, _UNLIKELY), _MOST_WORK)
 
-    def including(self, gain: float) -> "Tally":
+    def including(self, gain: float) -> "StartsTried":
         return replace(self, gains=(*self.gains, gain))
 
     def _margin(self, descent: Descent) -> float:
         return _SAME * descent.allowed_loss(max(self.gains), exact=True)
 
 
-def first_start(problem: Problem) -> Floats:
+def first_start(problem: LeaderProblem) -> Floats:
     """With no budget to share, a reward that can only help a zero-sum follower is best least."""
     limits = problem.feasible
     rewards = problem.game.rewards
@@ -111,7 +112,7 @@ def first_start(problem: Problem) -> Floats:
     return np.where((weights < 0).all(axis=0), limits.upper, point)
 
 
-def head_start(problem: Problem, request: Request) -> float:
+def head_start(problem: LeaderProblem, request: Request) -> float:
     """What a warm start has gained already in this game. The tolerance is a share of all gains."""
     initial = problem.game.rewards.initial
     if np.array_equal(request.point, initial) or not problem.polish:
@@ -122,7 +123,7 @@ def head_start(problem: Problem, request: Request) -> float:
     return max(before.centre.value - after.centre.value - float(doubt), 0.0)
 
 
-def least_rewards(problem: Problem, descent: Descent) -> Floats:
+def least_rewards(problem: LeaderProblem, descent: Descent) -> Floats:
     """Wanted ranges are met from the near side, under a shrinking charge on the rewards.
 
     The objective is flat once they are met, so a step or warm start that went too far stands.
@@ -131,7 +132,7 @@ def least_rewards(problem: Problem, descent: Descent) -> Floats:
     return _follow(problem, descent, stages, problem.game.rewards.initial)[0]
 
 
-def meets_the_target(problem: Problem, descent: Descent, state: State) -> bool:
+def meets_the_target(problem: LeaderProblem, descent: Descent, state: State) -> bool:
     """A divergence within the tolerance of zero is at its global optimum."""
     if state.status != "converged" or state.accepted is None:
         return False
@@ -140,8 +141,8 @@ def meets_the_target(problem: Problem, descent: Descent, state: State) -> bool:
 
 
 def try_start(
-    problem: Problem, descent: Descent, state: State, tally: Tally
-) -> tuple[State, Tally]:
+    problem: LeaderProblem, descent: Descent, state: State, tally: StartsTried
+) -> tuple[State, StartsTried]:
     """The finished `state`; or, if the next start does better, one that goes on from there."""
     assert state.accepted is not None
     number = len(tally.gains)
@@ -173,7 +174,7 @@ def try_start(
     return state, tally.including(state.gain)
 
 
-def scattered(problem: Problem, rng: Generator) -> Floats:
+def scattered(problem: LeaderProblem, rng: Generator) -> Floats:
     """A point of the box, short of saturation.
 
     Optima often lie on bounds, and often need many rewards to be high or low together. So half
@@ -223,16 +224,16 @@ def _screened(ours: SampledObjective, best: Floats, rng: Generator) -> _Start:
     return _Start(point, screened=len(near) + _SCREENED)
 
 
-def _mirrored(problem: Problem, point: Floats) -> Floats:
+def _mirrored(problem: LeaderProblem, point: Floats) -> Floats:
     box = _unsaturated(problem)
     return box.lower + box.upper - point
 
 
-def _unsaturated(problem: Problem) -> Limits:
+def _unsaturated(problem: LeaderProblem) -> Limits:
     return problem.feasible.around(problem.game.rewards.initial, SATURATED / 2 / problem.units)
 
 
-def _near_the_cap(problem: Problem, point: Floats, best: Floats) -> Floats:
+def _near_the_cap(problem: LeaderProblem, point: Floats, best: Floats) -> Floats:
     initial = problem.game.rewards.initial
     reach = _BEYOND * problem.units @ np.abs(best - initial)
     distance = problem.units @ np.abs(point - initial)
@@ -240,20 +241,22 @@ def _near_the_cap(problem: Problem, point: Floats, best: Floats) -> Floats:
     return initial + share * (point - initial)
 
 
-def _rival(problem: Problem, crowd: Crowd, branch: int) -> Problem:
+def _rival(problem: LeaderProblem, crowd: Crowd, branch: int) -> LeaderProblem:
     """With no check to give log Z, starts could not be ranked, so the run's sampler gives it."""
     if problem.polish:
-        return Problem(crowd.using(crowd.selector.fastest()), problem.kind, branch=branch)
-    return Problem(crowd, problem.kind, branch=branch, polish=False, normalise=True)
+        return LeaderProblem(crowd.using(crowd.selector.fastest()), problem.kind, branch=branch)
+    return LeaderProblem(crowd, problem.kind, branch=branch, polish=False, normalise=True)
 
 
-def _annealed(problem: Problem, rationality: float, branch: int) -> Iterator[Problem]:
+def _annealed(problem: LeaderProblem, rationality: float, branch: int) -> Iterator[LeaderProblem]:
     while rationality < 1:
         yield _rival(problem, problem.crowd.with_rationality(rationality), branch)
         rationality *= _COOLING
 
 
-def _thrifty(problem: Problem, charges: Sequence[float], branch: int) -> Iterator[Problem]:
+def _thrifty(
+    problem: LeaderProblem, charges: Sequence[float], branch: int
+) -> Iterator[LeaderProblem]:
     for charge in charges if problem.objective.has_plateau else ():
         stage = _rival(problem, problem.crowd, branch)
         stage.objective = Thrifty(stage.objective, charge)
@@ -261,7 +264,7 @@ def _thrifty(problem: Problem, charges: Sequence[float], branch: int) -> Iterato
 
 
 def _follow(
-    problem: Problem, descent: Descent, stages: list[Problem], point: Floats
+    problem: LeaderProblem, descent: Descent, stages: list[LeaderProblem], point: Floats
 ) -> tuple[Floats, State | None]:
     """Solve each stage roughly from the last one's answer. One out of reach is passed over."""
     rough = replace(descent, tolerance=min(_ROUGH * descent.tolerance, 0.1))
@@ -280,7 +283,7 @@ def _follow(
     return point, end
 
 
-def _work(stages: list[Problem], exact: bool, screened: int) -> float:
+def _work(stages: list[LeaderProblem], exact: bool, screened: int) -> float:
     """An exact evaluation takes two passes. A sample serves many evaluations."""
     evaluations = sum(stage.evaluations for stage in stages) + screened / 2
     passes = 2 * evaluations if exact else sum(stage.samples for stage in stages)

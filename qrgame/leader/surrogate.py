@@ -1,7 +1,7 @@
 """The leader's problem as the optimiser sees it.
 
-`Problem` turns a request into a sample of the crowd and of the target. `SampledObjective` turns
-that sample into the objective near those rewards, with the error that sampling leaves in it.
+`LeaderProblem` turns a request into a sample of the crowd and of the target. `SampledObjective`
+turns that sample into the objective near those rewards, with the error that sampling leaves in it.
 """
 
 from collections.abc import Callable
@@ -18,13 +18,12 @@ from qrgame.game.limits import Limits
 from qrgame.leader.objectives import Cost, Kind, Smooth, Target, make_objective
 from qrgame.optimise.problem import Local, Noise, Request
 from qrgame.optimise.steps import CAP_SLACK
-from qrgame.results import Provenance
+from qrgame.results import ProvenanceLog
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import OutOfReach, UnboundedRewards
+from qrgame.runtime.numerics import SATURATED
 from qrgame.runtime.seeds import stream
 
-SATURATED = 40.0
-"""Under a cap on the payout, a reward with no bound is not raised past this much utility."""
 _LEAST_CHECK = 4096
 """The least effort of a check, on which the figures of the answer rest."""
 _FLATTEST = 1e-8
@@ -34,10 +33,10 @@ _Key = tuple[bytes, int, int]
 
 
 @dataclass(eq=False)
-class Problem:
+class LeaderProblem:
     crowd: Crowd
     kind: Kind
-    provenance: Provenance = field(default_factory=Provenance)
+    provenance: ProvenanceLog = field(default_factory=ProvenanceLog)
     """The work of the crowd's own sampler goes in here. A check by another does not."""
     branch: int = 0
     """Problems on different branches draw independently."""
@@ -159,7 +158,7 @@ def _effort(effort: int, check: bool) -> int:
 class SampledObjective:
     """The objective at `rewards` and nearby, from one sample; or everywhere, if that is exact."""
 
-    problem: Problem
+    problem: LeaderProblem
     rewards: Floats
     followers: CrowdEstimate
     target: Target
@@ -214,8 +213,8 @@ class SampledObjective:
         return self.target.exact and self.followers.provenance.guarantee == "exact"
 
     @cached_property
-    def provenance(self) -> Provenance:
-        provenance = Provenance()
+    def provenance(self) -> ProvenanceLog:
+        provenance = ProvenanceLog()
         provenance.merge(self.followers.provenance)
         if self.target.estimate is not None:
             provenance.enter(self.target.estimate)

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from scipy.special import expit, logit, ndtri
 
 from qrgame.learning.data import Data
-from qrgame.learning.likelihood import Fitted
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.site_effects import SiteEffects
 from qrgame.runtime.arrays import Floats, Ints
 

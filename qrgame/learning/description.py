@@ -9,7 +9,8 @@ from qrgame.game.fit_report import FitReport
 from qrgame.game.names import some
 from qrgame.game.records import Records
 from qrgame.learning.data import FEWEST_SETS_TO_SPLIT, FEWEST_VISITORS, Data
-from qrgame.learning.likelihood import Fitted, Form
+from qrgame.learning.fitted import Fitted
+from qrgame.learning.likelihood import Form
 from qrgame.learning.outlook import Outlook
 from qrgame.learning.selection import Search
 from qrgame.runtime.arrays import Floats

@@ -17,8 +17,9 @@ from qrgame.game.records import Records
 from qrgame.learning.check import Check, check_fit
 from qrgame.learning.data import Data, Frame
 from qrgame.learning.description import game_keys, model_in_words, notes_on, site_labels
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.likelihood import Fitted, Form, Point
+from qrgame.learning.likelihood import Form, Point
 from qrgame.learning.outlook import Outlook, outlook, replay
 from qrgame.learning.priors import SitePrior, Standardised, all_pairs
 from qrgame.learning.selection import Search, Trial
@@ -27,7 +28,7 @@ from qrgame.learning.sums import Family
 from qrgame.learning.uncertainty import weight_margin
 from qrgame.paper.components import Panel, panels, save_figure
 from qrgame.paper.xor_cd import Batch, contrastive_divergence
-from qrgame.results import Table
+from qrgame.results import ResultTable
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.deadline import seconds_left
 from qrgame.runtime.errors import InputError, OutOfReach, OutOfTime
@@ -92,7 +93,7 @@ class Fit(Tabular):
         figures = {key: self.report[key] for key in told} | {key: getattr(self, key) for key in own}
         return figures | {"notes": " ".join(self.notes)}
 
-    def _tables(self) -> dict[str, Table]:
+    def _tables(self) -> dict[str, ResultTable]:
         return {key: _table(self.report[key]) for key in ("check", "replay")}
 
     def _noting(self, note: str) -> "Fit":
@@ -101,13 +102,13 @@ class Fit(Tabular):
         return replace(self, game=game, notes=notes)
 
 
-def _table(rows: list[dict[str, Any]]) -> Table:
+def _table(rows: list[dict[str, Any]]) -> ResultTable:
     """The first key labels the rows, and a range takes a column for each of its figures."""
     columns: dict[str, list[Any]] = {}
     for key, value in (cell for row in rows for cell in row.items()):
         for part, each in (value if isinstance(value, dict) else {"": value}).items():
             columns.setdefault(f"{key}_{part}" if part else key, []).append(each)
-    return Table(columns.pop(next(iter(columns), ""), []), columns)
+    return ResultTable(columns.pop(next(iter(columns), ""), []), columns)
 
 
 @one_blas_thread()

@@ -9,7 +9,8 @@ from numpy.random import Generator
 
 from qrgame.game.limits import Limits
 from qrgame.learning.data import Data
-from qrgame.learning.likelihood import Fitted, Form, Likelihood, Point
+from qrgame.learning.fitted import Fitted
+from qrgame.learning.likelihood import Form, Likelihood, Point
 from qrgame.learning.priors import SitePrior
 from qrgame.learning.site_effects import SiteEffects, site_effects
 from qrgame.learning.sums import GivenSize, Independent, Listed, Sampled, Sums, sample_groups

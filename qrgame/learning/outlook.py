@@ -9,8 +9,9 @@ from scipy.special import logsumexp
 from qrgame.followers.forecast import Visits
 from qrgame.game.fit_report import Predicted, Replayed, Uncertainty
 from qrgame.learning.data import doubly_centred, summing
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.likelihood import Fitted, Point
+from qrgame.learning.likelihood import Point
 from qrgame.learning.site_effects import SiteEffects, site_effects
 from qrgame.runtime.arrays import Floats
 

@@ -23,8 +23,9 @@ from numpy.random import Generator
 
 from qrgame.game.choice import Graph
 from qrgame.learning.data import Data, beats, summing
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.fitter import Fitter
-from qrgame.learning.likelihood import Fitted, Form, Point
+from qrgame.learning.likelihood import Form, Point
 from qrgame.learning.outlook import drift
 from qrgame.learning.priors import coupling_graphs
 from qrgame.learning.site_effects import SiteEffects

@@ -17,7 +17,7 @@ import numpy as np
 from scipy.special import betaln, logit, softmax
 
 from qrgame.learning.data import Data, beats, column_means
-from qrgame.learning.likelihood import Fitted
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.priors import VAGUE
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.deadline import check_deadline
@@ -136,7 +136,8 @@ def site_effects(fitted: Fitted, features: Floats) -> SiteEffects:
         gains = scores[best] - scores[0]
         own_weights = beats(gains, np.arange(len(gains)), price=prices[best] - prices[0])
         if own_weights:
-            means, spread = all_means[best], spreads[best]
+            means = all_means[best]
+            spread = spreads[best]
 
     final = _filter(series, noise, means - present, (spread * means) ** 2)
     # Where a reward never changed, nothing says which of the other sites its own is like.

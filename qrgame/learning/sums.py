@@ -18,6 +18,7 @@ from qrgame.game.choice import ChoiceModel, Constraints, Graph
 from qrgame.learning.data import Data
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
+from qrgame.runtime.numerics import every_set
 from qrgame.samplers.base import Guarantee, Sampler, weaker
 from qrgame.samplers.reweighting import Nearby, Reweighted
 
@@ -178,9 +179,7 @@ class Listed(Sums):
         return len(data.levels) << data.frame.size <= _MOST_LISTED
 
     def __init__(self, family: Family) -> None:
-        size = family.graph.size
-        codes = np.arange(family.nonempty, 1 << size)
-        self._sets = (codes[:, None] >> np.arange(size) & 1).astype(float)
+        self._sets = every_set(family.graph.size)[int(family.nonempty) :].astype(float)
         self._pairs = self._sets[:, family.graph.pairs].prod(axis=2)
 
     def _utilities(self, at: Parameters) -> Floats:
@@ -208,12 +207,6 @@ def _resampled(sets: Sets, chances: Floats, members: Ints, rng: Generator) -> Se
         own = members == member
         chosen[own] = rng.choice(len(sets), own.sum(), p=row)
     return sets[chosen]
-
-
-def pick(weights: Floats, rng: Generator) -> Ints:
-    """A column of each row, in proportion to its weight."""
-    ends = weights.cumsum(axis=1)
-    return (ends < rng.random((len(ends), 1)) * ends[:, -1:]).sum(axis=1)
 
 
 class _Part(NamedTuple):

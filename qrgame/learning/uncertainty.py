@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from qrgame.learning.data import variance_of_sum
-from qrgame.learning.likelihood import Fitted
+from qrgame.learning.fitted import Fitted
 from qrgame.learning.site_effects import SiteEffects
 from qrgame.learning.sums import Parameters, Totals
 from qrgame.runtime.arrays import Floats

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from qrgame.optimise.problem import FeasibleSet, Local, Problem, Request, Surrogate
-from qrgame.optimise.steps import CAP_SLACK, Candidate, Iterate, descend
+from qrgame.optimise.steps import CAP_SLACK, Descended, Iterate, descend
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError
 
@@ -181,7 +181,7 @@ class Descent:
         accepted: Request,
         surrogate: Surrogate,
         here: Local,
-        end: Candidate,
+        end: Descended,
     ) -> State:
         """The stopping rule, and the next request."""
         exact = surrogate.exact
@@ -262,7 +262,7 @@ def _predict(
     centre: Floats,
     surrogate: Surrogate,
     here: Local,
-    end: Candidate,
+    end: Descended,
 ) -> Prediction:
     noise = surrogate.noise
     start = here.lagrangian(end.multiplier)
@@ -321,13 +321,13 @@ def _towards_cap(
     return replace(state, request=request, gain=gain, prediction=None)
 
 
-def _unspent(surrogate: Surrogate, here: Local, end: Candidate) -> float:
+def _unspent(surrogate: Surrogate, here: Local, end: Descended) -> float:
     """What the room that is surely left under the cap would buy."""
     room = -here.excess - _ERRORS * surrogate.noise.cap
     return end.multiplier * max(room, 0) if end.multiplier else 0.0
 
 
-def _shortfall(surrogate: Surrogate, noise: float, here: Local, end: Candidate) -> float:
+def _shortfall(surrogate: Surrogate, noise: float, here: Local, end: Descended) -> float:
     """How many times larger the sample must be. `noise` is a share of the tolerance."""
     near_cap = max(here.excess, end.local.excess) > -_NEAR_CAP
     return max(2 * noise, (surrogate.noise.cap / _CAP_ERROR) ** 2 if near_cap else 0)

@@ -57,7 +57,7 @@ class Iterate(NamedTuple):
     """Recent changes in the point and in the reduced gradient."""
 
 
-class Candidate(NamedTuple):
+class Descended(NamedTuple):
     point: Floats
     local: Local
     multiplier: float
@@ -76,7 +76,7 @@ def descend(
     most: int,
     prove: bool = False,
     keep: Callable[[Iterate, Local], None] = lambda at, here: None,
-) -> Candidate:
+) -> Descended:
     """Step until at most `enough` remains, or for `most` steps. `keep` sees each one."""
     here = surrogate(at.point)
     thin = False
@@ -93,7 +93,7 @@ def descend(
         slack = multiplier * abs(here.excess) if multiplier else 0.0
         done = max(remaining, slack) <= enough(here) and here.excess <= CAP_SLACK
         if done or thin or at.steps >= most:
-            return Candidate(point, here, multiplier, remaining, cut_short=not done)
+            return Descended(point, here, multiplier, remaining, cut_short=not done)
 
         check_deadline()
         # On a face of the feasible set this is the reduced gradient, which L-BFGS can learn.
@@ -111,7 +111,7 @@ def descend(
 
         end, there, thin = _line_search(surrogate, point, here, aim, multiplier)
         if there is None:
-            return Candidate(point, here, multiplier, remaining, cut_short=thin)
+            return Descended(point, here, multiplier, remaining, cut_short=thin)
         length = _fitted_length(end - point, _metric(here, multiplier), _metric(there, multiplier))
         at = Iterate(
             point=end,

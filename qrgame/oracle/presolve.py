@@ -54,7 +54,9 @@ class Presolver:
     def __init__(self, block: "Block") -> None:
         self._block = block
         self._names: list[str] = []
-        columns, weights, limits = [np.zeros(0, np.int64)], [np.zeros(0)], []
+        columns = [np.zeros(0, np.int64)]
+        weights = [np.zeros(0)]
+        limits = []
         binary = block.integer & (block.lower >= 0) & (block.upper <= 1)
         for row in block.rows:
             for side, limit in row.sides():
@@ -143,7 +145,8 @@ def _decide(sides: _Sides, bounds: Floats, sets: Sets, guesses: Floats) -> Ints:
             for end in range(2):
                 given = column < sets.shape[1]
                 stack[0, end, column] = sets[case, column] if given else bounds[end, column]
-        verdict, broken = FORBIDDEN, _NONE
+        verdict = FORBIDDEN
+        broken = _NONE
         depth = 0
         changed[0] = _NONE
         # With plain literals here, Numba would compile each callee twice.
@@ -228,14 +231,16 @@ def _propagate(
         largest = _NONE
         for entry in range(starts[row] - 1, starts[row + 1]):
             if entry < starts[row]:
-                value, term = 1.0, -limits[row]
+                value = 1.0
+                term = -limits[row]
             elif entry == left_out:
                 continue
             else:
                 value = bounds[int(weights[entry] < 0), columns[entry]]
                 term = weights[entry] * value
                 if abs(term) > top:
-                    largest, top = entry, abs(term)
+                    largest = entry
+                    top = abs(term)
             if term == np.floor(term) and abs(term) < LARGEST_TOTAL:
                 whole += term
             elif value == np.floor(value):
@@ -268,7 +273,8 @@ def _propagate(
             broken = row
             continue
         for entry in range(starts[row], starts[row + 1] if spare > 0 else 0):
-            column, weight = columns[entry], weights[entry]
+            column = columns[entry]
+            weight = weights[entry]
             # With its sign, the variable has a lower bound that the row reads, and an upper one.
             sign = np.sign(weight)
             low = sign * bounds[int(weight < 0), column]
@@ -277,9 +283,11 @@ def _propagate(
                 continue
             if entry == largest:  # taking it out of the sum would cost the others their digits
                 others, their_rounding, _, _ = room(row, entry)
-                base, step = 0.0, (others + their_rounding) / abs(weight)
+                base = 0.0
+                step = (others + their_rounding) / abs(weight)
             else:
-                base, step = low, (slack + rounding) / abs(weight)
+                base = low
+                step = (slack + rounding) / abs(weight)
             if step != np.floor(step):
                 step += ROUNDING * abs(step)
             end = max(np.floor(base + step) if integer[column] else base + step, low)

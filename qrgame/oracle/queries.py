@@ -209,7 +209,8 @@ class Oracle:
 
     def _completes(self, sites: Sets) -> bool:
         """Whether the solver has values for the block that still pass with the integers rounded."""
-        block, presolver = self.block, self._presolver
+        block = self.block
+        presolver = self._presolver
         assert block is not None and presolver is not None
 
         def solve(pinned: Sets, values: Floats) -> Floats | None:

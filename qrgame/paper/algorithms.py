@@ -9,7 +9,7 @@ from numpy.random import Generator
 from qrgame.game.choice import ChoiceModel
 from qrgame.leader.solution import Solution, Theorem
 from qrgame.leader.solve import solve
-from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.descent import Keep, State
 from qrgame.optimise.problem import Request
 from qrgame.runtime.arrays import Floats
@@ -47,7 +47,7 @@ class PaperSgd:
         if min(self.T, self.K, self.S) < 1 or not 0 < self.eta < math.inf:
             raise InputError("T, K and S must be 1 or more, and eta above 0")
 
-    def adapt(self, problem: Problem) -> Problem:
+    def adapt(self, problem: LeaderProblem) -> LeaderProblem:
         """The problem as the paper samples it."""
         if not problem.provable:
             raise InputError("the paper's algorithms are for dm and zero-sum, with no payout cap")
@@ -64,7 +64,7 @@ class PaperSgd:
         return PaperState(request=Request(point, self.K), answer=point, gain=gain)
 
     def advance(
-        self, problem: Problem, state: State, keep: Keep | None = None
+        self, problem: LeaderProblem, state: State, keep: Keep | None = None
     ) -> tuple[SampledObjective, State]:
         """r <- project(r - eta * gradient), and the running mean of the iterates."""
         assert isinstance(state, PaperState)
@@ -88,7 +88,7 @@ class PaperSgd:
             half_gain=float(gradient @ (request.point - rewards)) / 2,
         )
 
-    def theorem(self, problem: Problem, state: State, solution: Solution) -> Theorem | None:
+    def theorem(self, problem: LeaderProblem, state: State, solution: Solution) -> Theorem | None:
         """It needs the optimum, for which the default optimiser's answer stands in."""
         assert isinstance(state, PaperState)
         if not self.check_theorem:
@@ -141,7 +141,7 @@ class PaperSgd:
         return bias * biased + 2 * eta * (delta**2 + 1) * noise
 
 
-def _constants(problem: Problem, now: SampledObjective) -> tuple[float, float]:
+def _constants(problem: LeaderProblem, now: SampledObjective) -> tuple[float, float]:
     """The theorems' sigma^2 and G here: the largest variance and mean of one draw's gradient."""
     rates = np.array([*now.response.moments, now.target.moments]).clip(0, 1)
     rates = rates[:, : len(problem.game.rewarded)]

@@ -17,14 +17,13 @@ from qrgame.planning.wishes import mean_weights, narrowed
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline, seconds_left
 from qrgame.runtime.errors import InputError, SolverError
+from qrgame.runtime.numerics import SATURATED
 
 ROUNDING = 1e-9
 """A reward this near to a bound or a level is at it."""
 NEAREST_RUNGS = 12
 MOST_RUNGS = 3000
 """`nearest` offers each reward that many levels each way, up to about this many in all."""
-SATURATED = 40.0
-"""More utility than this changes no probability, so an unbounded reward's levels end there."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -146,7 +146,8 @@ def with_closed(game: Game, sites: Sequence[str]) -> Game:
 def with_values(game: Game, table: str | Path) -> Game:
     """What a visit to each site is worth to the leader, from rows of `site` and `value`.
 
-    A site with no row keeps the game's own value, and must have one.
+    A site with no row keeps the game's own value, and must have one. Where nothing else limits a
+    reward that the leader pays, it stops at the value of a visit.
     """
     rows = read_table(table, "site", "value")
     leader = game.spec.leader or LeaderSpec()
@@ -157,7 +158,12 @@ def with_values(game: Game, table: str | Path) -> Game:
     if missing := [game.sites[k] for k in np.flatnonzero(np.isnan(values))]:
         raise InputError(f"{table}: no value for {some(missing)}; write 0 if a visit has none")
     keys: Any = leader.model_copy(update={"values": values})
-    return game.replace(leader=keys)
+    game = game.replace(leader=keys)
+    unbounded = np.isinf(game.rewards.limits.upper)
+    if game.rewards.on != "sites" or not unbounded.any() or game.leader.pays.min() <= 0:
+        return game
+    break_even = np.maximum(values / game.leader.pays, game.rewards.limits.lower)
+    return with_limits(game, upper=np.where(unbounded, break_even, stated_bounds(game)[1]))
 
 
 def stated_bounds(game: Game) -> tuple[Floats, Floats]:

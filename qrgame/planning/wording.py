@@ -88,7 +88,7 @@ def objective_in_words(
     return f"{with_error(value, error)}{start}: {meaning}"
 
 
-def assurance(result: Result) -> Facts:
+def provenance_facts(result: Result) -> Facts:
     """What a result's guarantee means, and what the samplers and the solver did for it."""
     meaning = _GUARANTEES[result.guarantee]
     if result.guarantee == "bounded" and result.delta and result.delta > 1:
@@ -361,7 +361,7 @@ def technical_facts(plan: Plan) -> Facts:
         "Gap": _gap(plan),
         "Starts": starts,
         "Rules": rules,
-        **assurance(found),
+        **provenance_facts(found),
         "Theorem": _theorem(found.theorem) if found.theorem else None,
     }
 

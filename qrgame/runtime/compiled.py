@@ -73,7 +73,8 @@ class _Cache(NullCache):
 @cache
 def _ingredients(name: str) -> list[object]:
     """The source and constants of a module, and of the package's others that it draws on."""
-    modules, found = [sys.modules[name]], list[object]()
+    modules = [sys.modules[name]]
+    found = list[object]()
     for module in modules:
         found += [module.__name__, _source(module.__file__)]
         for value in list(vars(module).values()):

@@ -10,11 +10,10 @@ from scipy.special import stdtrit
 
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.numerics import UNSEEN
 
 Guarantee = Literal["exact", "bounded", "heuristic"]
 """From strongest to weakest."""
-_UNSEEN = 3.0
-"""The rule of three: an event that n draws did not show has a chance below 3 / n, at 95%."""
 _MOST_REPLICATES = 10
 """With this many, Student's t is within a sixth of the normal quantile."""
 
@@ -24,15 +23,17 @@ def weaker(one: Guarantee, other: Guarantee) -> Guarantee:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Assurance:
+class Provenance:
     """How far an answer can be trusted, and what it took."""
 
     guarantee: Guarantee
+    """It is "exact" to within rounding, "bounded" if sampled within `delta`, or "heuristic"."""
     delta: float | None = None
     """Each draw's probability is within this factor of the truth."""
     risk: float = 0.0
     """The chance that a step on which `delta` rests went wrong."""
     milp_solves: int = 0
+    """The queries that went to the MILP solver."""
     hashed_queries: int = 0
     """How many of `milp_solves` held a parity."""
     scanned_cells: int = 0
@@ -42,12 +43,13 @@ class Assurance:
     doubts: tuple[str, ...] = ()
     """A sentence for each of the sampler's own checks that failed."""
     sampler: str = ""
+    """Who did the work. A sampler may leave this and the next empty."""
     reason: str = ""
-    """Who did the work, and why. A Selector fills these in."""
+    """Why it was chosen."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Draws(Assurance):
+class Draws(Provenance):
     """What a sampler's `draw` returns: a row of `sets` for each draw."""
 
     sets: Sets
@@ -64,12 +66,12 @@ class Draws(Assurance):
             sets=self.sets,
             weights=np.full(count, 1 / count),
             resolution=1 / count,
-            **{key.name: getattr(self, key.name) for key in fields(Assurance)},
+            **{key.name: getattr(self, key.name) for key in fields(Provenance)},
         )
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimate(Assurance):
+class Estimate(Provenance):
     """What a sampler's `estimate` returns: the model's moments, and log Z if it has that."""
 
     model: ChoiceModel
@@ -106,7 +108,7 @@ class Estimate(Assurance):
         if count < 2:
             return np.full(len(self.moments), np.nan)
         spread = self.replicates.std(axis=0, ddof=1) / np.sqrt(count)
-        half_width = np.hypot(stdtrit(count - 1, 0.975) * spread, _UNSEEN * self.resolution)
+        half_width = np.hypot(stdtrit(count - 1, 0.975) * spread, UNSEEN * self.resolution)
         return half_width / 2
 
     @property

@@ -14,6 +14,7 @@ from scipy import sparse
 
 from qrgame.game.choice import ChoiceModel, Graph
 from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.numerics import UNDERFLOW
 from qrgame.samplers.base import Estimate
 
 _CELLS_AT_ONCE = 1 << 22
@@ -26,8 +27,6 @@ _SETS_A_STATISTIC = 4
 """With fewer, some directions would seem to have no curvature."""
 _DENSE = 0.05
 """With this share of the pairs coupled, a dense product is the quicker."""
-_UNDERFLOW = -600.0
-"""Log weights are raised to this, since arithmetic on denormal numbers is slow."""
 
 
 class Nearby(NamedTuple):
@@ -56,7 +55,7 @@ class _Strata:
     def normalise(self, logs: Floats) -> tuple[Floats, Floats]:
         """The mean log of the strata's total weights, and the weights scaled to their shares."""
         tops = np.maximum.reduceat(logs, self.starts, axis=-1)
-        weights = np.exp(np.maximum(logs - self.spread(tops), _UNDERFLOW))
+        weights = np.exp(np.maximum(logs - self.spread(tops), UNDERFLOW))
         totals = self._sums(weights)
         weights *= self.spread(self.shares / totals)
         return (tops + np.log(totals)) @ self.shares, weights
@@ -250,7 +249,8 @@ def statistics(graph: Graph, sets: Sets, columns: Ints) -> sparse.csr_array:
     paired = (first != second).any()
     width = max(len(columns), 1)
     step = max(1, _CELLS_AT_ONCE // width)
-    indices, counts = [], []
+    indices = []
+    counts = []
     for start in range(0, len(sets), step):
         block = sets[start : start + step]
         present = np.take(block, first, axis=1)

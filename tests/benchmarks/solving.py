@@ -16,7 +16,7 @@ from scipy.optimize import minimize
 
 import qrgame
 from qrgame.followers.crowd import Crowd
-from qrgame.leader.surrogate import Problem, SampledObjective
+from qrgame.leader.surrogate import LeaderProblem, SampledObjective
 from qrgame.optimise.problem import Request
 from tests.benchmarks.timing import report
 
@@ -42,7 +42,7 @@ class Case:
         self.follower, self.rewards = self.game.followers[0], self.game.rewards
         self.weight = self.follower.reward_weight[0]
         best = qrgame.solve(self.game, kind, sampler="fastest", seed=1)
-        problem = Problem(Crowd(self.game, None, "fastest", seed=2), kind)
+        problem = LeaderProblem(Crowd(self.game, None, "fastest", seed=2), kind)
         at = problem.measure(Request(best.rewards.ravel(), 1 << 16))
         self.score = replace(at, stretched=False)  # exact, or one frozen sample at the optimum
         self.bar = at.centre.value + 0.005 * (best.initial_objective - best.objective)
@@ -88,7 +88,7 @@ def by_cvxpy(case, limit):
         objective -= wanted / wanted.sum() @ earned @ rewards
     budget = [cvxpy.sum(rewards) <= min(limits.most, limits.upper.sum())]
     try:
-        cvxpy.Problem(cvxpy.Minimize(objective), budget).solve()
+        cvxpy.LeaderProblem(cvxpy.Minimize(objective), budget).solve()
     except cvxpy.SolverError:
         return math.inf
     seconds = time.perf_counter() - started
@@ -175,10 +175,13 @@ def by_qrgame(case):
         tried.append((time.perf_counter() - started, request.point))
         return surrogate(problem, request, accepted)
 
-    surrogate, game = Problem.surrogate, case.game.replace()  # a copy, so that no plan is reused
+    surrogate, game = (
+        LeaderProblem.surrogate,
+        case.game.replace(),
+    )  # a copy, so that no plan is reused
     with (
         patch.object(SampledObjective, "__call__", recorded),
-        patch.object(Problem, "surrogate", round_begins),
+        patch.object(LeaderProblem, "surrogate", round_begins),
     ):
         started = time.perf_counter()
         solution = qrgame.solve(game, case.kind, sampler="fastest")

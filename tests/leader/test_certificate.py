@@ -15,7 +15,7 @@ from tests.support.truth import BruteForce, Truth
 @pytest.fixture
 def no_scorer(monkeypatch):
     """As for a game that neither `exact` nor `perfect` reaches."""
-    monkeypatch.setattr(selection, "_SCORERS", ())
+    monkeypatch.setattr(selection, "_SUREST", ())
 
 
 def test_the_truth_of_block_games_is_brute_force():

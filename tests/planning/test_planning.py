@@ -594,7 +594,7 @@ def test_a_payoff_is_worded_as_a_local_optimum(run, tmp_path):
 def test_unknown_errors_and_doubts_are_shown():
     assert wording.with_error(1.5, None) == "1.5000 (error unknown)"
     result = replace(qrgame.evaluate(small_game()), doubts=("The replicates disagree.",))
-    assert "The replicates disagree." in wording.assurance(result).values()
+    assert "The replicates disagree." in wording.provenance_facts(result).values()
 
 
 def test_the_example_never_replaces_other_records(run, tmp_path):
@@ -721,6 +721,14 @@ def test_values_from_a_table_give_the_whole_crowds_payoff(run, tmp_path):
     assert ends in " ".join(run(command).split()) and ends in Page(tmp_path / "report.html").text
 
 
+def test_with_no_other_limit_a_reward_stops_at_the_value_of_a_visit(tmp_path):
+    (tmp_path / "values.csv").write_text("site,value\na,3\nb,-1\nc,2\n")
+    rewards = {"upper": [None, None, 7]}
+    game = qrgame.Game(sites=list("abc"), follower={"reward_weight": 1}, rewards=rewards)
+    valued = wishes.with_values(game, tmp_path / "values.csv")
+    assert valued.rewards.limits.upper.tolist() == [3, 0, 7]
+
+
 def test_a_plan_does_not_rest_on_what_the_records_never_showed(run):
     command = f"{SOLVE} --promote <b> --max-points 9"
     qrgame.save_game(learned(reward_weight_interval=[-0.1, 1.3]), "game.json")
@@ -737,6 +745,6 @@ def test_a_plan_does_not_rest_on_what_the_records_never_showed(run):
 
 def test_the_terminal_says_what_was_hashed_and_what_the_solver_did():
     counts = {"hashed_sites": 3, "milp_solves": 9, "hashed_queries": 7, "scanned_cells": 0}
-    facts = wording.assurance(replace(qrgame.evaluate(small_game()), **counts))
+    facts = wording.provenance_facts(replace(qrgame.evaluate(small_game()), **counts))
     assert facts["Hashing"] == "XOR-sampling on 3 sites, exact rejection on 1"
     assert facts["MILP solves"] == "9, of which 7 held a parity"

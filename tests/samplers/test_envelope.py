@@ -12,7 +12,7 @@ import qrgame
 from qrgame import ChoiceModel, Constraints, NoAllowedSet, OutOfReach
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import OutOfTime
-from qrgame.samplers.envelope import bound, cells, pool, sampler, top
+from qrgame.samplers.envelope import bound, pool, sampler, subtrees, top
 from qrgame.samplers.envelope.marginal import sum_out
 from qrgame.samplers.envelope.sampler import EnvelopeSampler
 from qrgame.samplers.envelope.top import likeliest
@@ -32,7 +32,7 @@ def visiting(model, least, most):
 @pytest.fixture
 def split(monkeypatch):
     """Narrow trees and short jobs make a small model take the path of a hard one."""
-    monkeypatch.setattr(cells.Fitted, "width", 32)
+    monkeypatch.setattr(subtrees.FittedSubtree, "width", 32)
     monkeypatch.setattr(pool, "_MOST_SPARE", 0)
     monkeypatch.setattr(pool, "_JOB_SECONDS", 1e-3)
 

@@ -19,10 +19,10 @@ from qrgame.formats.uai import read_uai
 from qrgame.game.choice import ChoiceModel, Constraints
 from qrgame.runtime.deadline import time_limit
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach, OutOfTime
+from qrgame.runtime.numerics import logistic
 from qrgame.samplers.exact import ExactSampler, dense, elimination, sampler, wide
 from qrgame.samplers.exact.dense import Brancher
 from qrgame.samplers.exact.diagram import plan_diagram
-from qrgame.samplers.exact.method import logistic
 from qrgame.samplers.exact.ordering import best_order, sweeps
 from tests.support.truth import BruteForce, random_model, reference
 
@@ -79,7 +79,7 @@ def alike(size, utility, coupling, counts):
 
 
 def by_elimination(model, nonempty):
-    layout = elimination.Tree(model.graph, best_order(model.graph, 10**6), 10**8)
+    layout = elimination.EliminationTree(model.graph, best_order(model.graph, 10**6), 10**8)
     return elimination.Elimination(layout, nonempty)
 
 

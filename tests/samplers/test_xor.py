@@ -17,7 +17,7 @@ from qrgame.samplers.baselines.paws import PawsSampler
 from qrgame.samplers.exact import ExactSampler
 from qrgame.samplers.xor import core, likeliest
 from qrgame.samplers.xor.bounds import delta_of
-from qrgame.samplers.xor.plan import Plan
+from qrgame.samplers.xor.plan import PoolPlan
 from qrgame.samplers.xor.pool import Hashing
 from tests.support.frequencies import assert_moments
 from tests.support.networks import on_route, street_grid
@@ -72,11 +72,11 @@ def test_delta_holds_for_the_smallest_pools_with_nothing_listed(request, monkeyp
         top = replace(core.top, sets=core.top.sets[-1:], utilities=core.top.utilities[-1:])
         tau = core.top.log_weight - math.log(mu)
         hashing = Hashing(core.model, replace(top, floor=math.inf), tau, by_scan=True)
-        return Plan(hashing, mu, core.top.log_weight, by_pilot=True)
+        return PoolPlan(hashing, mu, core.top.log_weight, by_pilot=True)
 
     if rejecting:
         request.getfixturevalue("core_of_three")
-    monkeypatch.setattr("qrgame.samplers.xor.sampler.make_plan", hash_all)
+    monkeypatch.setattr("qrgame.samplers.xor.sampler.plan_pools", hash_all)
     model = random_model(1, 5, density=1.0)
     draws = XorSampler(pool_per_draw=True).draw(model, 3000, rng(0))
     assert draws.delta == delta_of(mu, rejecting=rejecting)
@@ -232,15 +232,15 @@ def test_the_solver_finds_the_likeliest_sets(seed):
     model = random_model(seed, 3 + seed, strength=seed % 4, constrained=seed % 2)
     truth = BruteForce(model)
     k = (1, 5, 12)[seed % 3]
-    sets, _ = likeliest(model, k, Solver(), rng(seed))
+    sets, _ = likeliest(model, k, Solver())
     assert model.utility(sets) == pytest.approx(np.sort(truth.utilities)[::-1][:k], abs=3e-4)
     assert truth.counts(sets).max() == 1
 
 
 def test_the_likeliest_sets_among_ties_and_past_the_reach_of_sampling():
-    assert len(likeliest(ChoiceModel.from_terms(np.zeros(40)), 3, Solver(), rng(0))[0]) == 3
+    assert len(likeliest(ChoiceModel.from_terms(np.zeros(40)), 3, Solver())[0]) == 3
     utility = rng(0).permutation(300) / 100
     model = ChoiceModel.from_terms(utility, constraints=exactly(5, 300))
     best = np.argsort(-utility)
-    sets, _ = likeliest(model, 2, Solver(), rng(0))
+    sets, _ = likeliest(model, 2, Solver())
     assert [set(np.flatnonzero(x)) for x in sets] == [set(best[:5]), set(best[[0, 1, 2, 3, 5]])]

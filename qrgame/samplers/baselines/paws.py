@@ -57,7 +57,7 @@ class PawsSampler:
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
         oracle = Oracle(self.solver, model)
-        best, oracle.tally.milp_solves = likeliest(model, 1, self.solver, rng)
+        best, oracle.tally.milp_solves = likeliest(model, 1, self.solver)
         top = model.utility(best)[0] + OFF_TIES
         ratio = -math.log1p(-(0.5**self.bits))
         steps = tuple(top - ratio * np.arange(1, self.buckets + 1))

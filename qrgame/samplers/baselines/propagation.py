@@ -57,7 +57,8 @@ class Beliefs:
     @cached_property
     def bethe(self) -> tuple[float, Floats]:
         """log Z and the moments."""
-        model, odds = self.model, self._odds[:, 0]
+        model = self.model
+        odds = self._odds[:, 0]
         first, second = odds[model.graph.pairs.T] - self._heard[self._pair_edges, 0]
         both = first + second + model.couplings
         pair_totals = np.logaddexp(np.logaddexp(0, first), np.logaddexp(second, both))

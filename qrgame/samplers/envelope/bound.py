@@ -205,7 +205,8 @@ def _newton_step(envelope: Envelope, barrier: float) -> tuple[Floats, float]:
     The Hessian has a sum over pairs of pivots k < l, for which half the sum over all pairs stands
     in. That leaves matrix products alone, and takes no more steps.
     """
-    precisions, variances = envelope.precisions, envelope.variances
+    precisions = envelope.precisions
+    variances = envelope.variances
     centres = envelope.centre.reshape(len(precisions), -1)
     # The loss has -pulls / 2 and `curvatures` for p times, and p^2 times, its derivatives in p.
     pulls = np.maximum(precisions, 1) * variances + 2 * barrier

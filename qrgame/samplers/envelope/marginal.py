@@ -36,7 +36,8 @@ class Marginal:
         sets[:, self.core] = cores
         if self.envelope is None:
             return sets, np.zeros(len(cores))
-        factor, precisions = self.envelope.factor, self.envelope.precisions
+        factor = self.envelope.factor
+        precisions = self.envelope.precisions
         solved = self.solved @ spins_and_one(cores).T
         spins = np.empty_like(solved)
         logs = np.full(len(cores), -self.envelope.ceilings.sum())

@@ -59,7 +59,8 @@ class Relaxation:
         """The sets that meet the rows; and their `logs`, less what the relaxation added."""
         if len(self.rows.lower):
             met = self.rows.met(sets).all(axis=1)
-            sets, logs = sets[met], logs[met]
+            sets = sets[met]
+            logs = logs[met]
         if self.added is None:
             return sets, logs
         spins = spins_and_one(sets)
@@ -69,7 +70,8 @@ class Relaxation:
 def relax(model: ChoiceModel) -> Relaxation:
     if not np.abs(model.parameters).sum() <= MAX_UTILITY:
         raise OutOfReach(f"envelope takes utilities that add up to {MAX_UTILITY:.0e} in size")
-    plain, rows = Spins.of(model), model.constraints.whole
+    plain = Spins.of(model)
+    rows = model.constraints.whole
     terms = _Terms.of(plain, rows)
     diagonal = first_diagonal(plain)
     multipliers = _EQUALITY * diagonal.mean() * terms.penalties

@@ -21,9 +21,9 @@ from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.envelope.cells import Cell, Fitted
-from qrgame.samplers.envelope.pool import Pool, gather, predicted_seconds
+from qrgame.samplers.envelope.pool import PoissonPool, gather, predicted_seconds
 from qrgame.samplers.envelope.relaxation import relax
+from qrgame.samplers.envelope.subtrees import FittedSubtree, Subtree
 from qrgame.samplers.envelope.tree import beam
 from qrgame.samplers.mcmc.allowed import refuse_unseen
 from qrgame.samplers.mcmc.chains import REPLICATES
@@ -45,7 +45,7 @@ class EnvelopeSampler:
     """Exact, independent draws from dense and strongly coupled models, under linear constraints."""
 
     executor: Executor | None = None
-    """Shares out the cells of a hard model. The answer is the same with any, or none."""
+    """Shares out the subtrees of a hard model. The answer is the same with any, or none."""
     name = "envelope"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -57,7 +57,8 @@ class EnvelopeSampler:
         return predicted_seconds(root, guess - math.log(10_000), 10_000)
 
     def draw(self, model: ChoiceModel, count: int, rng: Generator) -> Draws:
-        batches, missing = [np.zeros((0, model.size), dtype=bool)], count
+        batches = [np.zeros((0, model.size), dtype=bool)]
+        missing = count
         while missing > 0:
             pool = self._pool(model, 1.25 * missing, rng)
             copies = rng.poisson(np.exp(pool.utilities - pool.threshold))
@@ -87,7 +88,7 @@ class EnvelopeSampler:
             peaked=listed.sum() > _PEAKED_SHARE * worth,
         )
 
-    def _pool(self, model: ChoiceModel, draws: float, rng: Generator) -> Pool:
+    def _pool(self, model: ChoiceModel, draws: float, rng: Generator) -> PoissonPool:
         """One that is worth half as many draws, at least. The scouts alone judge that."""
         root, guess = _pilot(model)
         draws = min(max(draws, _LEAST_DRAWS), _MOST_CELLS / model.size)
@@ -110,7 +111,7 @@ def poisson_interval(count: int, risk: float = 0.05) -> Floats:
 
 
 class _Pilot(NamedTuple):
-    root: Fitted
+    root: FittedSubtree
     guess: float
     """At log Z. It sets the first threshold, and no guarantee rests on it."""
 
@@ -127,7 +128,7 @@ def _pilot(model: ChoiceModel) -> _Pilot:
     parameters, pilot = _pilots.get(model, (model.parameters, None))
     if pilot is None or not np.array_equal(parameters, model.parameters):
         relaxation = relax(model)
-        root = Cell.whole(relaxation).fitted(relaxation)
+        root = Subtree.whole(relaxation).fitted(relaxation)
         leaves = beam(root.tree, _BEAM_PER_SITE * model.size, np.random.default_rng(0))
         _, logs = root.allowed(leaves.sets(), leaves.logs)
         pilot = _Pilot(root, float(np.logaddexp.reduce(logs, initial=_least_utility(model))))
@@ -140,7 +141,7 @@ def _least_utility(model: ChoiceModel) -> float:
     return float(model.offset + model.parameters.clip(max=0).sum())
 
 
-def _replicates(model: ChoiceModel, pool: Pool, rng: Generator) -> Floats:
+def _replicates(model: ChoiceModel, pool: PoissonPool, rng: Generator) -> Floats:
     """Rows with the mean and the variance of the pool's moments, which are a ratio of two sums.
 
     Dealt at random, the drawn sets make independent Poisson processes.

@@ -13,8 +13,8 @@ from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
-from qrgame.samplers.envelope.cells import Cell
 from qrgame.samplers.envelope.relaxation import MAX_UTILITY, Relaxation, relax
+from qrgame.samplers.envelope.subtrees import Subtree
 from qrgame.samplers.envelope.tree import STEP_SECONDS, beam, grow
 
 _MOST_SITES = 2000
@@ -45,7 +45,7 @@ def likeliest(model: ChoiceModel, k: int, most_seconds: float = 60.0) -> Sets:
     largest = MAX_UTILITY / 2 / sizes.sum()
     scale = min(_FIRST_SCALE / np.median(sizes), largest)
     relaxation = relax(ChoiceModel(model.graph, scale * model.parameters, model.constraints))
-    root = Cell.whole(relaxation).fitted(relaxation)
+    root = Subtree.whole(relaxation).fitted(relaxation)
     leaves = beam(root.tree.of_maxima(), width=max(k, _LEAST_BEAM))
     floor = _kth(root.allowed(leaves.sets(), leaves.logs)[1], k)
     if 0 < (gap := root.envelope.peak - floor) < math.inf:
@@ -58,28 +58,33 @@ def likeliest(model: ChoiceModel, k: int, most_seconds: float = 60.0) -> Sets:
 
 def _branch_and_bound(relaxation: Relaxation, k: int, floor: float, most_seconds: float) -> Sets:
     """The sets that are above the floor and as good as the k-th best, to within rounding."""
-    sets, utilities = np.zeros((0, len(relaxation.diagonal)), dtype=bool), np.zeros(0)
-    cells, seconds = [Cell.whole(relaxation)], 0.0
-    while cells:
+    sets = np.zeros((0, len(relaxation.diagonal)), dtype=bool)
+    utilities = np.zeros(0)
+    subtrees = [Subtree.whole(relaxation)]
+    seconds = 0.0
+    while subtrees:
         check_deadline()
         if seconds > most_seconds or len(sets) > k + _MOST_TIES:
             raise OutOfReach(_TOO_MANY)
-        fitted = cells.pop().fitted(relaxation, floor)
-        tree, width = fitted.tree.of_maxima(), _WIDER * max(fitted.width, k)
+        fitted = subtrees.pop().fitted(relaxation, floor)
+        tree = fitted.tree.of_maxima()
+        width = _WIDER * max(fitted.width, k)
         growth = grow(tree, tree.root, floor - _ROUNDING, width=width, light=False)
         seconds += fitted.seconds + growth.steps * STEP_SECONDS
         if growth.heavy.depth < fitted.size:
             foreseeable = not fitted.fixed.any() and floor > -math.inf
             if foreseeable and fitted.predicted_seconds(floor) > most_seconds:
                 raise OutOfReach(_TOO_MANY)
-            cells += fitted.split()
+            subtrees += fitted.split()
         elif len(growth.heavy.logs):
             more, theirs = fitted.allowed(growth.heavy.sets(), growth.heavy.logs)
             seconds += len(more) * fitted.size * STEP_SECONDS
-            sets, utilities = np.r_[sets, more], np.r_[utilities, theirs]
+            sets = np.r_[sets, more]
+            utilities = np.r_[utilities, theirs]
             floor = max(floor, _kth(utilities, k))
             kept = utilities >= floor - _ROUNDING
-            sets, utilities = sets[kept], utilities[kept]
+            sets = sets[kept]
+            utilities = utilities[kept]
     return sets
 
 

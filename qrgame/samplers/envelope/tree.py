@@ -17,7 +17,7 @@ from numpy.random import Generator
 from qrgame.runtime.arrays import Floats, Ints, Sets, Words
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
-from qrgame.samplers.exact.method import logistic
+from qrgame.runtime.numerics import logistic
 
 STEP_SECONDS = 1.2e-8
 """To expand a node, or to move a walker down one level."""
@@ -96,10 +96,13 @@ def grow(tree: Tree, nodes: Nodes, threshold: float, *, width: int, light: bool 
     """
     words, count = nodes.codes.shape
     room = 2 * width + 1
-    codes, logs = np.empty((words, room), np.uint64), np.empty(room)
-    codes[:, :count], logs[:count] = nodes.codes, nodes.logs
+    codes = np.empty((words, room), np.uint64)
+    logs = np.empty(room)
+    codes[:, :count] = nodes.codes
+    logs[:count] = nodes.logs
     light_room = _LIGHT_PER_WIDTH * width if light else room
-    light_codes, light_logs = np.empty((words, light_room), np.uint64), np.empty(light_room)
+    light_codes = np.empty((words, light_room), np.uint64)
+    light_logs = np.empty(light_room)
     ends = np.zeros(tree.size + 1, np.int64)
     depth, count, steps = _grow(
         tree,
@@ -127,7 +130,8 @@ def walk(tree: Tree, growth: Growth, log_unit: float, rng: Generator) -> tuple[S
     running = np.exp(growth.light.logs - log_unit).cumsum()
     total = running[-1] if len(running) else 0.0
     starts = np.searchsorted(running, np.sort(rng.random(rng.poisson(total))) * total)
-    found, steps = [np.zeros((0, tree.size), dtype=bool)], 0
+    found = [np.zeros((0, tree.size), dtype=bool)]
+    steps = 0
     scratch = np.empty((3, _WALKERS_AT_ONCE)), np.empty(_WALKERS_AT_ONCE, np.uint64)
     for first in range(0, len(starts), _WALKERS_AT_ONCE):
         check_deadline()
@@ -195,10 +199,12 @@ def _add_up(
     for first in range(0, len(weights), 8):
         table[0] = 0.0
         for bit in range(min(8, len(weights) - first)):
-            half, weight = np.uint64(1 << bit), weights[first + bit]
+            half = np.uint64(1 << bit)
+            weight = weights[first + bit]
             for entry in range(half):
                 table[half + entry] = table[entry] + weight
-        word, shift = codes[first // 64], np.uint64(first % 64)
+        word = codes[first // 64]
+        shift = np.uint64(first % 64)
         for node in range(count):
             out[node] += table[word[node] >> shift & np.uint64(255)]
 
@@ -230,17 +236,23 @@ def _grow(
     codes, logs, depth, count = heavy_nodes
     light_codes, light_logs, light_ends = light_nodes
     threshold, negligible = limits
-    table, means, parents = numbers[0], numbers[1], numbers[2]
+    table = numbers[0]
+    means = numbers[1]
+    parents = numbers[2]
     # A child's place is twice its parent's, plus its visit.
-    heavy_places, light_places, old_word = places[0], places[1], places[2]
-    one, steps = np.uint64(1), 0
+    heavy_places = places[0]
+    light_places = places[1]
+    old_word = places[2]
+    one = np.uint64(1)
+    steps = 0
     while depth < len(tree.starts):
         if 2 * count >= min(len(logs), len(light_logs) - light_ends[depth]):
             break
         _level(tree, depth, codes, logs, count, table, means)
         for node in range(count):
             parents[node] = logs[node] - tree.ceilings[depth]
-        half_precision, first = tree.precisions[depth] / 2, np.uint64(light_ends[depth])
+        half_precision = tree.precisions[depth] / 2
+        first = np.uint64(light_ends[depth])
         heavy = light = np.uint64(0)
         for node in range(count):
             for visit in range(2):
@@ -251,8 +263,10 @@ def _grow(
                 heavy += np.uint64(child > threshold)
                 light += np.uint64((child <= threshold) & (child > negligible))
         for index in range(len(codes)):
-            word, light_word = codes[index], light_codes[index]
-            mask, shift = np.uint64(index == depth // 64), np.uint64(depth % 64)
+            word = codes[index]
+            light_word = light_codes[index]
+            mask = np.uint64(index == depth // 64)
+            shift = np.uint64(depth % 64)
             for node in range(count):
                 old_word[node] = word[node]
             for new in range(heavy):
@@ -263,7 +277,7 @@ def _grow(
                 light_word[first + new] = old_word[place >> one] | (place & mask) << shift
         steps += count
         depth += 1
-        count = int(heavy)
+        count = int(np.int64(heavy))
         light_ends[depth] = first + light
     return depth, count, steps
 
@@ -279,12 +293,17 @@ def _walk(
     places: Words,
 ) -> tuple[int, int]:
     """The living stand first, and those who have yet to start stand from ends[depth] on."""
-    table, means, chances = numbers[0], numbers[1], numbers[2]
-    one, count, steps = np.uint64(1), ends[0], 0
+    table = numbers[0]
+    means = numbers[1]
+    chances = numbers[2]
+    one = np.uint64(1)
+    count = ends[0]
+    steps = 0
     for depth in range(len(tree.starts)):
         if count:
             _level(tree, depth, codes, lives, count, table, means)
-        precision, ceiling = tree.precisions[depth], tree.ceilings[depth]
+        precision = tree.precisions[depth]
+        ceiling = tree.ceilings[depth]
         for node in range(count):
             chances[node], gain = logistic(2 * precision * means[node])
             lives[node] -= ceiling + precision * (1 + means[node]) ** 2 / 2 - gain
@@ -294,11 +313,13 @@ def _walk(
             places[living] = 2 * node + (rng.random() < chances[node])
             living += np.uint64(life > 0)
         for node in range(ends[depth], ends[depth + 1]):
-            lives[living], places[living] = lives[node], 2 * node
+            lives[living] = lives[node]
+            places[living] = 2 * node
             living += one
         for index in range(len(codes)):
             word = codes[index]
-            mask, shift = np.uint64(index == depth // 64), np.uint64(depth % 64)
+            mask = np.uint64(index == depth // 64)
+            shift = np.uint64(depth % 64)
             for new in range(living):
                 word[new] = word[places[new] >> one] | (places[new] & mask) << shift
         steps += count

@@ -20,12 +20,12 @@ from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.numerics import unpack
 from qrgame.samplers.exact.products import (
     SAFE_RANGE,
     Product,
     product_bytes,
     product_seconds,
-    unpack,
 )
 
 MOST_SITES = 38
@@ -251,7 +251,8 @@ class Dense:
 
     def _partition(self, model: ChoiceModel) -> tuple[Ints, Iterator[Part]]:
         """Parts that hold all the weight between them, and where each site stands in them."""
-        linear, couplings = model.linear, model.coupling_matrix()
+        linear = model.linear
+        couplings = model.coupling_matrix()
         if model.size == self.largest < _BRANCHING_PAYS_FROM:
             whole = _Multiplied(Product(linear, couplings), without_empty=self.nonempty)
             if whole.is_accurate(floor=linear.max()):
@@ -285,7 +286,8 @@ class Dense:
 
         The flag says that it would have gone on, had there been room.
         """
-        best, least = branches, math.inf
+        best = branches
+        least = math.inf
         spent = 0.0
         while True:
             check_deadline()
@@ -294,7 +296,8 @@ class Dense:
                 return branches, False
             if free <= largest:
                 if count * product_seconds(free) < least:
-                    best, least = branches, count * product_seconds(free)
+                    best = branches
+                    least = count * product_seconds(free)
                 spent += branches.seconds_to_split()
                 if spent > _SPLITTING_SHARE * least:
                     return best, False

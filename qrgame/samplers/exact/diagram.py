@@ -22,8 +22,8 @@ from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.numerics import logistic
 from qrgame.samplers.exact.frontier import Frontier
-from qrgame.samplers.exact.method import logistic
 from qrgame.samplers.exact.rows import Rows
 from qrgame.samplers.exact.states import (
     BYTES_A_NODE,
@@ -149,7 +149,9 @@ def _with_terms(frontier: Frontier, allowed: AllowedSets, max_bytes: int) -> Lay
     roots = np.arange(len(allowed.layer(0)))
     nodes = np.c_[roots, np.zeros_like(roots)]  # each is a node of `allowed`, and a past
     pasts = np.zeros((1, 2), np.int64)
-    children, labels, terms = [], [], []
+    children = []
+    labels = []
+    terms = []
     for layer, site in enumerate(order.tolist()):
         allowance.check(layer, max(len(nodes), len(pasts)), _SCRATCH_BYTES)
         around = slice(neighbours.starts[site], neighbours.starts[site + 1])
@@ -220,7 +222,8 @@ def _prune(tree: Ints, kept: Sets, used: Ints) -> Ints:
     names[0] = 0
     count = 1
     for past in range(1, len(tree)):
-        parent, site = tree[past, 0], tree[past, 1]
+        parent = tree[past, 0]
+        site = tree[past, 1]
         if names[past] and kept[site]:
             pruned[count, 0] = names[parent]
             pruned[count, 1] = site
@@ -247,7 +250,9 @@ def _weigh(
     chances: Floats,
 ) -> float:
     """The mean log Z. Each layer's sums are relative to the largest of the layer below."""
-    below, here, gains = scratch[0], scratch[1], scratch[2]
+    below = scratch[0]
+    here = scratch[1]
+    gains = scratch[2]
     below[0] = here[0] = -np.inf if in_logs else 0.0
     below[1] = largest = 0.0 if in_logs else 1.0
     scale = 0.0
@@ -258,7 +263,9 @@ def _weigh(
             gains[term] = gains[own[term, 0]] + parameters[own[term, 1]]
             top = max(top, gains[term])
         begin, end = starts[layer], starts[layer + 1]
-        onward, label, chance = children[begin:end], labels[begin:end], chances[begin:end]
+        onward = children[begin:end]
+        label = labels[begin:end]
+        chance = chances[begin:end]
         chance[0] = 0.0
         if in_logs:
             level = largest
@@ -303,13 +310,17 @@ def _flow(
     moments: Floats,
 ) -> float:
     """Send the roots' shares down, crediting each visit to its terms. It gives what was lost."""
-    here, below, visits = zeros[0], zeros[1], zeros[2]
+    here = zeros[0]
+    below = zeros[1]
+    visits = zeros[2]
     lost = 0.0
     for case in range(len(shares)):
         here[1 + case] = shares[case]
     for layer in range(len(starts) - 1):
         begin, end = starts[layer], starts[layer + 1]
-        onward, label, chance = children[begin:end], labels[begin:end], chances[begin:end]
+        onward = children[begin:end]
+        label = labels[begin:end]
+        chance = chances[begin:end]
         alone = 0.0
         for node in range(1, end - begin):
             either = here[node]

@@ -27,7 +27,7 @@ from qrgame.game.choice import ChoiceModel, Graph
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
-from qrgame.samplers.exact.method import UNDERFLOW, logistic
+from qrgame.runtime.numerics import UNDERFLOW, logistic
 from qrgame.samplers.exact.ordering import Order, depth_first
 
 SECONDS_AN_ENTRY = 4e-9
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
     """Scratch space for one block."""
 
 
-class Tree:
+class EliminationTree:
     """The layout for one graph and order. It holds no parameters."""
 
     def __init__(self, graph: Graph, order: Order, max_bytes: int) -> None:
@@ -138,7 +138,7 @@ class Tree:
 
 @dataclass(frozen=True)
 class Elimination:
-    tree: Tree
+    tree: EliminationTree
     nonempty: bool
     """Whether the empty set is left out."""
 
@@ -193,7 +193,7 @@ class Elimination:
 class _Forward:
     """The pass forward. It finds each site's log-odds, given that no later step is visited."""
 
-    def __init__(self, tree: Tree, model: ChoiceModel) -> None:
+    def __init__(self, tree: EliminationTree, model: ChoiceModel) -> None:
         self._tree = tree
         self._linear = model.linear[tree.sites]
         self._couplings = np.zeros(len(tree.members))
@@ -231,7 +231,8 @@ class _Forward:
         return cuts
 
     def _compute(self, first: int, last: int) -> None:
-        tables, terms = self._tree.tables, (self._linear, self._couplings)
+        tables = self._tree.tables
+        terms = (self._linear, self._couplings)
         for begin, end in self._tree.stages(first, last):
             check_deadline()
             chances = self.chances[tables[begin] - tables[first] :]

@@ -11,8 +11,9 @@ from functools import cache, cached_property
 import numpy as np
 from numpy.random import Generator
 
-from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.arrays import Floats, Ints
 from qrgame.runtime.deadline import check_deadline
+from qrgame.runtime.numerics import every_set, pick_in_rows
 
 # Log entries are shifted to end at HIGHEST and raised to LOWEST, so that a product of three neither
 # overflows nor is denormal. That adds at most 2^sites exp(ceiling + LOWEST - HIGHEST) to Z.
@@ -36,15 +37,9 @@ def _entries(size: int) -> int:
     return sum(2 ** (size - (size + k) // 3) for k in range(3))
 
 
-def unpack(codes: Ints, size: int) -> Sets:
-    """The sets in which site i is bit i of the code."""
-    octets = codes.astype("<i8").view(np.uint8).reshape(-1, 8)
-    return np.unpackbits(octets, axis=1, count=size, bitorder="little").view(bool)
-
-
 @cache
 def subsets(size: int) -> Floats:
-    return unpack(np.arange(2**size), size).astype(float)
+    return every_set(size).astype(float)
 
 
 class Product:
@@ -113,11 +108,6 @@ class Product:
             some = slice(begin, begin + batch)
             weights = by_first[first[some]] * by_second[second[some]]
             weights = weights.reshape(len(weights), -1, low)
-            high = _pick_in_rows(weights @ np.ones(low), rng)
-            last[some] = high * low + _pick_in_rows(weights[np.arange(len(high)), high], rng)
+            high = pick_in_rows(weights @ np.ones(low), rng)
+            last[some] = high * low + pick_in_rows(weights[np.arange(len(high)), high], rng)
         return first | second << self.thirds[1].start | last << self.thirds[2].start
-
-
-def _pick_in_rows(weights: Floats, rng: Generator) -> Ints:
-    running = weights.cumsum(axis=1)
-    return (running > rng.random((len(running), 1)) * running[:, -1:]).argmax(axis=1)

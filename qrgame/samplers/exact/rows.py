@@ -76,7 +76,8 @@ class Rows(NamedTuple):
         last = self.lengths.cumsum()[short] - 1
         first = last + 1 - self.lengths[short]
         paired = last > first
-        one, other = self.weight[first], self.weight[last] * paired
+        one = self.weight[first]
+        other = self.weight[last] * paired
         used = np.array([0 * one, one, other, one + other])
         broken = (used < self.lower[short]) | (used > self.upper[short])
         neither, left, right, both = broken.astype(float)
@@ -123,7 +124,8 @@ class Penalised:
 
     def _settle(self, model: ChoiceModel) -> tuple[float, float, Floats]:
         """A penalty that is enough, and the totals under it."""
-        counts, sizes = self.violations.parameters, np.abs(model.parameters)
+        counts = self.violations.parameters
+        sizes = np.abs(model.parameters)
         surely_enough = _MARGIN + model.size + sizes.sum()
         penalty = _MARGIN + _GROWTH * float(np.ceil(sizes.max()))
         while True:

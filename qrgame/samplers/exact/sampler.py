@@ -121,7 +121,8 @@ class ExactSampler:
                 _plans.pop(key, None)
 
     def _method(self, model: ChoiceModel) -> Method:
-        graph, constraints = model.graph, model.constraints
+        graph = model.graph
+        constraints = model.constraints
         if constraints.custom is not None:
             raise OutOfReach("only the MILP oracle can see custom constraints")
         if not constraints:

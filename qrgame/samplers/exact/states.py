@@ -269,7 +269,8 @@ def _join(state: Ints, visit: int, link: Ints) -> int:
         state[end] = start + 1
     for side in range(2):
         slot = link[side, _SLOT]
-        leaves, enters = link[side, _LEAVES], link[side, _ENTERS]
+        leaves = link[side, _LEAVES]
+        enters = link[side, _ENTERS]
         if (state[slot] < 0 and not enters) or (0 < state[slot] < _PASSED and not leaves):
             return _DEAD
         if not (leaves or enters):

@@ -20,9 +20,10 @@ from scipy.special import softmax
 from qrgame.game.choice import ChoiceModel, Constraints, Graph
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.deadline import check_deadline
+from qrgame.runtime.numerics import UNDERFLOW
 from qrgame.samplers.base import Draws, Estimate
-from qrgame.samplers.exact.elimination import Elimination, Tree
-from qrgame.samplers.exact.method import UNDERFLOW, Method
+from qrgame.samplers.exact.elimination import Elimination, EliminationTree
+from qrgame.samplers.exact.method import Method
 from qrgame.samplers.exact.ordering import Order, follow
 from qrgame.samplers.exact.products import subsets
 from qrgame.samplers.reduction import Reduction
@@ -43,7 +44,7 @@ def plan_elimination(
     """Fix sites until the rest fit. None if that would take more than `most_entries` in all."""
     free = np.ones(graph.size, bool)
     while order.entries << int(np.count_nonzero(~free)) <= most_entries:
-        tree = Tree(graph, order, max_bytes)
+        tree = EliminationTree(graph, order, max_bytes)
         fits = bool(tree.segments)
         wide = order.entries > _BAND_PAYS_FROM * graph.size
         banded = fits and wide and free.all() and not nonempty
@@ -62,7 +63,7 @@ def plan_elimination(
     return None
 
 
-def _loads(tree: Tree, power: float) -> Floats:
+def _loads(tree: EliminationTree, power: float) -> Floats:
     """For each step, the sum of size^power over the tables that depend on its site."""
     weights = np.repeat(tree.sizes ** float(power), np.diff(tree.starts))
     return np.bincount(tree.members, weights).astype(float)

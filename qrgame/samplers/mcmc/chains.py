@@ -96,7 +96,8 @@ class Chains:
         penalty a chain ignores the rows and is seen only while it meets them, which preserves the
         constrained P too.
         """
-        model, count = self.model, len(starts)
+        model = self.model
+        count = len(starts)
         row_count = len(self._rows.lower)
         schedule = None
         if penalty is not None and (row_count or np.any(coldness != 1)):

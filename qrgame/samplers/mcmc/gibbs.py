@@ -83,7 +83,8 @@ def _allowed_starts(model: ChoiceModel, count: int, rng: Generator) -> Sets:
 
 def anneal(model: ChoiceModel, count: int, sweeps: int, rng: Generator) -> Sets:
     """The allowed ends, possibly none, of chains cooled from random sets to temperature 1."""
-    ends, couplings = model.graph.pairs.ravel(), model.couplings.repeat(2)
+    ends = model.graph.pairs.ravel()
+    couplings = model.couplings.repeat(2)
     spread = np.sqrt(np.bincount(ends, couplings**2, model.size).max())
     largest_field = (np.abs(model.linear) + np.bincount(ends, abs(couplings), model.size)).max()
     # Both schedules are built from their cold end, so that even one sweep finishes there.

@@ -14,6 +14,7 @@ from scipy.special import expit, logit
 from qrgame.game.choice import ChoiceModel, Constraints
 from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.numerics import UNSEEN
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.mcmc.allowed import allowed_share, by_rejection, refuse_unseen
 from qrgame.samplers.mcmc.chains import (
@@ -141,7 +142,8 @@ class _Past:
         if strict:
             limit = min(limit, max(_HURRIED_SWEEPS_A_SITE * model.size, min(_PILOT_SWEEPS)))
         times, lags = self._meeting_times(limit)
-        quick, slow = int(times[2]), int(times[-3])
+        quick = int(times[2])
+        slow = int(times[-3])
         self.sweeps = slow
         """How far back a draw first looks: far enough for most."""
         # Meeting times spread over about twice the time in which the slowest site forgets its
@@ -205,7 +207,7 @@ def _errors(estimate: Estimate, chains: Chains) -> Floats | None:
     ranges = expit(chains.terms.most) - expit(chains.terms.least) + rounding
     ranges = np.concatenate([ranges, np.maximum(*ranges[model.graph.pairs.T])])
     spread = replace(estimate, resolution=0.0).moment_errors
-    unseen = 3 * estimate.resolution  # the rule of three, which two errors must cover
+    unseen = UNSEEN * estimate.resolution  # which two errors must cover
     return np.maximum(spread, unseen * ranges / 2)
 
 

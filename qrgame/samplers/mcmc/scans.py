@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from qrgame.runtime.arrays import Floats, Ints, Sets, Words
 from qrgame.runtime.compiled import kernel
-from qrgame.samplers.exact.method import logistic
+from qrgame.runtime.numerics import logistic
 
 Codes = NDArray[np.uint8]
 """For each site: 0 if no chain visits it, 2 if every chain does, and 1 while they may differ."""
@@ -258,7 +258,8 @@ def _scan_with_rows(
         if accept(odds, 2 * size + swap):
             put(old, -1, True)
             put(new, 1, True)
-            order[here], order[there] = new, old
+            order[here] = new
+            order[there] = old
 
 
 @kernel
@@ -274,7 +275,8 @@ def bound_chains(
     low, high, words, leading = scratch
     out = np.empty((len(keys), 2))
     for run in range(len(keys)):
-        row, key = codes[run], keys[run]
+        row = codes[run]
+        key = keys[run]
         time = 1
         lag = 0.0
         unknown = _integer(0)
@@ -316,10 +318,12 @@ def observe_chains(
     """
     weights, lower, upper = rows
     codes, keys, kept, replicates, first_look, stop, length, gap = batch
-    starts, others = terms.starts, terms.others
+    starts = terms.starts
+    others = terms.others
     field, chances, words, leading = scratch
     edge_sums = totals.edges
-    size, keep = codes.shape[1], kept.shape[1]
+    size = codes.shape[1]
+    keep = kept.shape[1]
     measuring = totals.moments.shape[1] > 0
     visited = np.empty(size, np.uint64)
     used = np.empty(len(lower))
@@ -347,7 +351,9 @@ def observe_chains(
         for site in range(len(field)):
             chances[site] = logistic(field[site])[0]
         for row in range(len(used)):
-            total, least, most = used[row], lower[row], upper[row]
+            total = used[row]
+            least = lower[row]
+            most = upper[row]
             for site in range(size):
                 flipped = total + weights[row, site] * (1.0 - state[site])
                 free = (flipped >= least) & (flipped <= most)
@@ -375,8 +381,11 @@ def observe_chains(
             edge_sums[edge] = 0.0
 
     for chain in range(len(keys)):
-        state, key, replicate = codes[chain], keys[chain], replicates[chain]
-        moments, counts = totals.moments[replicate], totals.visits[replicate]
+        state = codes[chain]
+        key = keys[chain]
+        replicate = replicates[chain]
+        moments = totals.moments[replicate]
+        counts = totals.visits[replicate]
         time = _integer(0)
         look = first_look
         while look < stop:
@@ -387,7 +396,8 @@ def observe_chains(
                         terms, state, field, field, words, leading, key, time, none_unknown, fresh
                     )
                 else:
-                    coldness, penalty = schedule[look, 0], schedule[look, 1]
+                    coldness = schedule[look, 0]
+                    penalty = schedule[look, 1]
                     _scan_with_rows(terms, state, field, rows, key, time, coldness, penalty)
                 time += 1
             visits = list_visits(state)

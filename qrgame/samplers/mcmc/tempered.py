@@ -12,9 +12,10 @@ from scipy import sparse
 from scipy.special import entr, expit, logsumexp, softmax
 
 from qrgame.game.choice import ChoiceModel
-from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.arrays import Floats, Sets
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import InputError, OutOfReach
+from qrgame.runtime.numerics import systematic
 from qrgame.samplers.base import Draws, Estimate
 from qrgame.samplers.mcmc.allowed import refuse_unseen, solve_for_set
 from qrgame.samplers.mcmc.chains import (
@@ -68,7 +69,7 @@ class TemperedSampler:
         """Particles share ancestors, so the draws are not independent."""
         sets, log_partitions = self._cool(model, count, rng)
         shares = np.repeat(softmax(log_partitions), len(sets) // REPLICATES)
-        starts = sets[rng.permutation(_resample(shares[None], count, rng))]
+        starts = sets[rng.permutation(systematic(shares, count, rng))]
         sets = Chains(model).run(starts, 2 * self.sweeps, rng).sets
         return Draws(guarantee="heuristic", sets=sets, doubts=_doubts(model, log_partitions, rng))
 
@@ -112,7 +113,8 @@ class TemperedSampler:
             utility = utilities(model, sets).reshape(REPLICATES, each)
             position, logs = _step(position, utility, np.array(excess))
             log_partitions += _log_mean(logs)
-            sets = sets[_resample(softmax(logs, axis=1), each, rng)]
+            parents = [systematic(own, each, rng) for own in softmax(logs, axis=1)]
+            sets = sets[(parents + each * np.arange(REPLICATES)[:, None]).ravel()]
             warm = model.with_parameters(position * model.parameters)
             sets = Chains(warm).run(sets, self.sweeps, rng, penalty=_penalty(position)).sets
         if log_partitions.min() < -(FORBIDDING**0.5):
@@ -146,14 +148,6 @@ def _step(position: float, utility: Floats, excess: Floats) -> tuple[float, Floa
 
 def _log_mean(logs: Floats) -> Floats:
     return logsumexp(logs, axis=-1) - math.log(logs.shape[-1])
-
-
-def _resample(shares: Floats, count: int, rng: Generator) -> Ints:
-    """Systematic resampling: `count` flat indices from each row of shares."""
-    edges = shares.cumsum(axis=1)
-    ends = np.floor(count * (edges / edges[:, -1:]) + rng.random((len(shares), 1)))
-    copies = np.diff(ends.clip(max=count), prepend=0).astype(np.int64)
-    return np.arange(shares.size).repeat(copies.ravel())
 
 
 def _doubts(model: ChoiceModel, log_partitions: Floats, rng: Generator) -> tuple[str, ...]:

@@ -26,6 +26,7 @@ from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.compiled import kernel
 from qrgame.runtime.deadline import check_deadline
 from qrgame.runtime.errors import OutOfReach
+from qrgame.runtime.numerics import systematic
 from qrgame.samplers.base import Estimate
 from qrgame.samplers.mcmc.chains import REPLICATES, STUDENT, per_chain, pooled
 
@@ -134,7 +135,9 @@ class Walks:
 
     def cost(self) -> float:
         """Predicted seconds for 10,000 draws, from a pilot."""
-        sets, failures = self._paths(self._deal(_PILOT_DRAWS), most_tries=_PILOT_TRIES)
+        sets, failures = self._paths(
+            systematic(self.shares, _PILOT_DRAWS, self.rng), most_tries=_PILOT_TRIES
+        )
         solving = _SECONDS_A_TURN * len(self.network.turns[0]) * len(self.network.sinks)
         walk = _SECONDS_A_LINK * self.model.size + _SECONDS_A_STEP * sets.sum(axis=1).mean()
         return float(solving + 10_000 * (1 + failures.mean()) * walk)
@@ -152,7 +155,8 @@ class Walks:
         moments = np.zeros((REPLICATES, len(self.model.parameters)))
         log_accepted = np.zeros(REPLICATES)
         for _ in range(batches):
-            dealt = np.concatenate([self._deal(length // 2) for _ in range(REPLICATES)]).repeat(2)
+            hands = [systematic(self.shares, length // 2, self.rng) for _ in range(REPLICATES)]
+            dealt = np.concatenate(hands).repeat(2)
             order = np.argsort(dealt, kind="stable")
             trips = dealt[order]
             replicates = order // length
@@ -173,11 +177,6 @@ class Walks:
             log_partition=float(log_partition),
             log_partition_error=math.hypot(spread, 1 / draws),
         )
-
-    def _deal(self, count: int) -> Ints:
-        """Systematic sampling: each trip comes up its share of the times, rounded at random."""
-        marks = (np.arange(count) + self.rng.random()) / count
-        return np.searchsorted(self.shares.cumsum()[:-1], marks, side="right")
 
     def _paths(self, trips: Ints, most_tries: int = _MOST_TRIES) -> tuple[Sets, Ints]:
         """An allowed path for each of these trips, and how many walks failed before it."""

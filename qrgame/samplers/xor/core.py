@@ -18,9 +18,10 @@ from qrgame.oracle.presolve import UNDECIDED
 from qrgame.oracle.queries import Oracle
 from qrgame.runtime.arrays import Floats, Ints, Sets
 from qrgame.runtime.errors import NoAllowedSet, OutOfReach
+from qrgame.runtime.numerics import every_set
 from qrgame.samplers.envelope.marginal import Marginal, sum_out
 from qrgame.samplers.envelope.top import likeliest
-from qrgame.samplers.xor.listing import Allowed, every_set
+from qrgame.samplers.xor.listing import Allowed
 from qrgame.samplers.xor.top import TopSets
 
 SMALL_CORE = 10
@@ -136,7 +137,9 @@ def _top_sets(oracle: Oracle, allowed: Allowed) -> TopSets:
     free = ~oracle.touched
     count = len(allowed.sets) << int(free.sum())
     if allowed.complete and (count <= _MOST_LISTED or not free.any()):
-        return TopSets.among(model, _joined(allowed.sets, every_set(free.sum()), free), -math.inf)
+        return TopSets.among(
+            model, _joined(allowed.sets, every_set(int(free.sum())), free), -math.inf
+        )
     if model.constraints.route is None:
         with suppress(OutOfReach):
             top = proved_top_sets(oracle, _SHORT_LIST)

@@ -14,9 +14,10 @@ from scipy.special import expit
 
 from qrgame.game.choice import ChoiceModel
 from qrgame.runtime.arrays import Floats, Ints, Sets
+from qrgame.runtime.numerics import UNSEEN, systematic
 from qrgame.samplers.base import Estimate
 from qrgame.samplers.xor.core import Core
-from qrgame.samplers.xor.plan import Plan
+from qrgame.samplers.xor.plan import PoolPlan
 from qrgame.samplers.xor.pool import Pool
 
 _REPLICATES = 16
@@ -43,7 +44,7 @@ def estimate_from(
     model: ChoiceModel,
     constrained: Sets,
     core: Core,
-    plan: Plan,
+    plan: PoolPlan,
     pool: Pool,
     effort: int,
     rng: Generator,
@@ -61,7 +62,7 @@ def estimate_from(
     # The rule of three: unseen sets weigh less than three members, or than all that is hashed.
     member = math.exp(min(hashing.tau - log_total, 0))
     resolution = max(min(member, plan.most_hashed / 2), _NEGLIGIBLE)
-    unseen_error = 3 * resolution / 2
+    unseen_error = UNSEEN * resolution / 2
     if core.rejecting:
         shares = [
             weights * ((groups < 0) + _REPLICATES * (groups == k)) for k in range(_REPLICATES)
@@ -134,9 +135,10 @@ def _filled(
     unit_weights = np.sum(shares, axis=1) / (count * batches)
     sums = np.zeros((_REPLICATES, len(statistics.model.parameters)))
     totals = np.zeros(_REPLICATES)
-    kept, weights = [], []
+    kept = []
+    weights = []
     for batch in range(batches):
-        picks = np.concatenate([_systematic(share, count, rng) for share in shares])
+        picks = np.concatenate([systematic(share, count, rng) for share in shares])
         proposed, chances = core.propose(cores[picks], rng)
         accepted = (rng.random(len(picks)) < chances).reshape(_REPLICATES, count)
         for k, sets in enumerate(np.split(proposed, _REPLICATES)):
@@ -148,9 +150,3 @@ def _filled(
                 kept.append(sets)
                 weights.append(weight)
     return _Sums(sums, totals, np.concatenate(kept), np.concatenate(weights))
-
-
-def _systematic(weights: Floats, count: int, rng: Generator) -> Ints:
-    """Systematic resampling: each index comes as near to its expected count as it can."""
-    ends = weights.cumsum()
-    return np.searchsorted(ends, (rng.random() + np.arange(count)) / count * ends[-1])

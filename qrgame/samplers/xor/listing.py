@@ -4,13 +4,13 @@ import math
 from typing import NamedTuple
 
 import numpy as np
-from numpy.random import Generator
 
 from qrgame.game.choice import ChoiceModel
 from qrgame.oracle.presolve import ALLOWED, UNDECIDED
 from qrgame.oracle.queries import Oracle, Solver
 from qrgame.runtime.arrays import Sets
 from qrgame.runtime.errors import NoAllowedSet
+from qrgame.runtime.numerics import every_set
 from qrgame.samplers.xor.top import TopSets
 
 SITES_TESTED_IN_FULL = 20
@@ -28,11 +28,6 @@ _SWAPPED_SETS = 8
 class Allowed(NamedTuple):
     sets: Sets
     complete: bool
-
-
-def every_set(size: int) -> Sets:
-    codes = np.arange(1 << size, dtype="<u4").view(np.uint8).reshape(-1, 4)
-    return np.unpackbits(codes, axis=1, count=size, bitorder="little").view(bool)
 
 
 def allowed_sets(oracle: Oracle) -> Allowed:
@@ -96,7 +91,7 @@ class _NeighbourSearch:
         self.found = np.r_[self.found, sets[self._oracle.allow(sets)]]
 
 
-def likeliest(model: ChoiceModel, k: int, solver: Solver, rng: Generator) -> tuple[Sets, int]:
+def likeliest(model: ChoiceModel, k: int, solver: Solver) -> tuple[Sets, int]:
     """The k likeliest sets, best first, or all if fewer are allowed; and the MILP solves it took.
 
     The solver is asked for a set that beats the k-th until there is none. One that wins by no more

@@ -45,7 +45,7 @@ _POINT_SECONDS = 4e-9
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class PoolPlan:
     hashing: Hashing
     mu: float
     log_lower: float
@@ -69,21 +69,21 @@ class Plan:
         rows = max(self.hashing.model.size / SMALL_CORE, 1) ** 2
         return queries * _QUERY_SECONDS * rows * 2 ** max(bits - _EASY_BITS, 0)
 
-    def scanned_if_quicker(self, pools: int = 1) -> "Plan":
+    def scanned_if_quicker(self, pools: int = 1) -> "PoolPlan":
         if pools * self.seconds <= _SOLVER_PATIENCE_SECONDS:
             return self
         return replace(self, hashing=_scanned_if_small(self.hashing))
 
 
-def rough_plan(core: Core, mu: float) -> Plan:
+def rough_plan(core: Core, mu: float) -> PoolPlan:
     """A plan to predict the time by. It takes no query, and no long search."""
     top = _long_enough(core, mu, worth=1, pools=1, most=_QUICK_TOP_SETS)
     return _plan(core, top, mu, top.log_weight)
 
 
-def make_plan(
+def plan_pools(
     core: Core, mu: float, *, worth: float, pools: int, may_scan: bool, rng: Generator
-) -> Plan:
+) -> PoolPlan:
     """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap."""
     top = _long_enough(core, mu, worth=worth, pools=pools, most=_MOST_TOP_SETS)
     may_scan = may_scan and _scannable(core)
@@ -103,7 +103,7 @@ def make_plan(
     return replace(plan, by_pilot=log_lower > top.log_weight)
 
 
-def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
+def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> PoolPlan:
     """Of the known sets, the lightest are hashed, as long as that leaves the solver little work."""
     hashing = Hashing(core.model, top, tau=log_lower - math.log(mu) - OFF_TIES)
     # Where no filling in adds noise, a longer list makes an estimate all but exact.
@@ -114,7 +114,7 @@ def _plan(core: Core, top: TopSets, mu: float, log_lower: float) -> Plan:
     count = max(heavy, shallow, min((len(top) + 1) // 2, _LEAST_TOP_SETS))
     lightest = float(top.shares_from[max(count, np.count_nonzero(levels == 0)) :][:1].sum())
     unlisted = max(top.unlisted_share, -math.expm1(top.log_weight - log_lower))
-    return Plan(
+    return PoolPlan(
         hashing=replace(hashing, top=top.head(count)),
         mu=mu,
         log_lower=log_lower,
@@ -148,7 +148,8 @@ def _scan_seconds(bits: int) -> float:
 
 
 def _pilot_bound(core: Core, top: TopSets, may_scan: bool, rng: Generator) -> float:
-    model, oracle = core.model, core.oracle
+    model = core.model
+    oracle = core.oracle
     if not len(top) and not len(oracle.open().ask()):
         raise NoAllowedSet
 

@@ -20,7 +20,7 @@ from qrgame.samplers.xor.bounds import BOUND_RISK, delta_of, least_mu
 from qrgame.samplers.xor.core import Core, choose_core
 from qrgame.samplers.xor.estimation import estimate_from
 from qrgame.samplers.xor.listing import Allowed, allowed_sets
-from qrgame.samplers.xor.plan import Plan, make_plan, rough_plan
+from qrgame.samplers.xor.plan import PoolPlan, plan_pools, rough_plan
 from qrgame.samplers.xor.pool import LN2, Pool, list_pool
 
 MOST_SITES = 2000
@@ -107,7 +107,7 @@ class XorSampler:
         oracle = Oracle(self.solver, model)
         core = self._core(oracle, rng)
         mu = self._mu(core, effort)
-        plan = make_plan(core, mu, worth=effort, pools=1, may_scan=not self.every_cell, rng=rng)
+        plan = plan_pools(core, mu, worth=effort, pools=1, may_scan=not self.every_cell, rng=rng)
         (pool,) = self._pools(core, plan, 1, rng)
         estimate = estimate_from(model, oracle.touched, core, plan, pool, effort, rng)
         return replace(estimate, **_provenance(core, plan))
@@ -118,7 +118,7 @@ class XorSampler:
         share = 1 if self.pool_per_draw else min(count / _SHARED_POOLS, _LARGEST_MU)
         mu = max(mu, share) if core.top.complete else mu
         pools = count if self.pool_per_draw else math.ceil(count / max(mu, share))
-        plan = make_plan(core, mu, worth=share, pools=pools, may_scan=not self.every_cell, rng=rng)
+        plan = plan_pools(core, mu, worth=share, pools=pools, may_scan=not self.every_cell, rng=rng)
         each = 1 if self.pool_per_draw else math.ceil(max(plan.mu, share))
         sets = np.zeros((0, model.size), dtype=bool)
         # A draw that is rejected tries again in a fresh pool, as the proof of delta needs.
@@ -148,7 +148,7 @@ class XorSampler:
         least = least_mu(self.delta, self.gamma, rejecting=core.rejecting)
         return max(least, 2 * math.sqrt(effort))
 
-    def _pools(self, core: Core, plan: Plan, count: int, rng: Generator) -> list[Pool]:
+    def _pools(self, core: Core, plan: PoolPlan, count: int, rng: Generator) -> list[Pool]:
         # Seeds are dealt before the work is, so the number of workers changes nothing.
         batches = np.array_split(rng.integers(1 << 63, size=count), min(count, _MOST_JOBS))
         jobs = [(core.oracle, plan, seeds.tolist()) for seeds in batches]
@@ -158,7 +158,7 @@ class XorSampler:
         return [pool for pools, _ in done for pool in pools]
 
 
-def _list_pools(oracle: Oracle, plan: Plan, seeds: list[int]) -> tuple[list[Pool], Tally]:
+def _list_pools(oracle: Oracle, plan: PoolPlan, seeds: list[int]) -> tuple[list[Pool], Tally]:
     """A worker's job: for each seed, the first pool that does not fail."""
     oracle = oracle.with_fresh_tally()
 
@@ -173,7 +173,7 @@ def _list_pools(oracle: Oracle, plan: Plan, seeds: list[int]) -> tuple[list[Pool
     return [first_success(np.random.default_rng(seed)) for seed in seeds], oracle.tally
 
 
-def _provenance(core: Core, plan: Plan) -> dict[str, Any]:
+def _provenance(core: Core, plan: PoolPlan) -> dict[str, Any]:
     hashed = not plan.hashing.top.complete
     delta = delta_of(plan.mu, rejecting=core.rejecting, may_fail=plan.by_pilot)
     return {

@@ -1,7 +1,7 @@
-"""Cells: some sites are fixed, and an envelope is fitted afresh to the others.
+"""Subtrees: some sites are fixed, and an envelope is fitted afresh to the others.
 
-A tree that grows too wide is dropped, and its cell split in two on one site. Each half then gets a
-tighter bound than the tree could give it.
+One that grows too wide is dropped, and split in two on one site. Each half then gets a tighter
+bound than the whole could give it.
 """
 
 import math
@@ -17,7 +17,7 @@ from qrgame.samplers.envelope.relaxation import Relaxation
 from qrgame.samplers.envelope.tree import STEP_SECONDS, Tree, predicted_steps
 
 _TOLERANCE = 3.0
-"""For a cell's fit, which starts from its parent's. One Newton step is then often enough."""
+"""For a subtree's fit, which starts from its parent's. One Newton step is then often enough."""
 _FIRST_FITS = 10
 """What the relaxation and a beam search cost, in fits."""
 _SPLITS_AFTER = 30
@@ -29,28 +29,28 @@ _MOST_WIDTH = 32768
 """This keeps a tree within 100 MB, and within half a second of a time limit."""
 
 
-class Cell(NamedTuple):
+class Subtree(NamedTuple):
     fixed: Floats
     """Each site's spin, or 0 if it is free."""
     diagonal: Floats
     """For every site. The fit starts from it, and sums out the sites with small entries first."""
 
     @classmethod
-    def whole(cls, relaxation: Relaxation) -> "Cell":
+    def whole(cls, relaxation: Relaxation) -> "Subtree":
         return cls(np.zeros(len(relaxation.diagonal)), relaxation.diagonal)
 
-    def fitted(self, relaxation: Relaxation, threshold: float = -math.inf) -> "Fitted":
-        """The fit stops early if the whole cell falls below the threshold."""
+    def fitted(self, relaxation: Relaxation, threshold: float = -math.inf) -> "FittedSubtree":
+        """The fit stops early if the whole subtree falls below the threshold."""
         free = np.flatnonzero(self.fixed == 0)
         free = free[np.argsort(self.diagonal[free], kind="stable")]
         spins = relaxation.spins.given(self.fixed, free)
         envelope, seconds = fit(spins, self.diagonal[free], _TOLERANCE, enough=threshold)
-        return Fitted(relaxation, self.fixed, free, envelope, seconds)
+        return FittedSubtree(relaxation, self.fixed, free, envelope, seconds)
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    """A cell with its envelope."""
+class FittedSubtree:
+    """A subtree with its envelope."""
 
     relaxation: Relaxation
     fixed: Floats
@@ -71,7 +71,8 @@ class Fitted:
 
     @cached_property
     def tree(self) -> Tree:
-        factor, rows = self.envelope.factor[::-1, ::-1], self.relaxation.rows
+        factor = self.envelope.factor[::-1, ::-1]
+        rows = self.relaxation.rows
         pivots = factor.diagonal()
         slopes = np.divide(factor.T, -pivots[:, None] / 2, order="C")  # s = 2x - 1
         np.fill_diagonal(slopes, 0)
@@ -89,7 +90,7 @@ class Fitted:
         )
 
     def predicted_seconds(self, threshold: float) -> float:
-        """To search the whole cell. Splitting cuts a large tree to about a power of its size."""
+        """To search the whole subtree. Splitting cuts a large tree to about a power of its size."""
         unsplit = predicted_steps(self.tree, threshold) * STEP_SECONDS
         affordable = _SPLITS_AFTER * self.seconds
         split = affordable * (unsplit / affordable) ** _SPLITTING_POWER
@@ -101,14 +102,14 @@ class Fitted:
         sets[:, self.free[::-1]] = leaves
         return self.relaxation.allowed(sets, logs)
 
-    def split(self) -> list[Cell]:
+    def split(self) -> list[Subtree]:
         """The two halves, the likelier last, on the site whose doubt loosens the bound most."""
         centre = self.envelope.centre
         pick = np.argmax(self.envelope.diagonal * (1 - centre**2))
         likelier, diagonal = np.zeros((2, len(self.fixed)))
         likelier[self.free[pick]] = math.copysign(1, centre[pick])
         diagonal[self.free] = self.envelope.diagonal
-        return [Cell(self.fixed - likelier, diagonal), Cell(self.fixed + likelier, diagonal)]
+        return [Subtree(self.fixed - likelier, diagonal), Subtree(self.fixed + likelier, diagonal)]
 
 
 def _most(weights: Floats, upper: Floats) -> Floats:
@@ -118,7 +119,8 @@ def _most(weights: Floats, upper: Floats) -> Floats:
     """
     if not len(weights):
         return np.zeros(weights.T.shape)
-    falls, rises = weights.T.clip(max=0), weights.T.clip(min=0)
+    falls = weights.T.clip(max=0)
+    rises = weights.T.clip(min=0)
     most = upper - falls[::-1].cumsum(axis=0)[::-1]
     needed = most < rises.cumsum(axis=0) - rises
     needed[1:] &= weights.T[:-1] != 0
