@@ -30,12 +30,13 @@ AGAINST_PEERS = [
 OTHERS = [
     *(oracle.custom, oracle.block, oracle.table1, oracle.algorithm2),
     *(commands.defaults, commands.workers, commands.scaling),
-    *(learning.recreation, learning.retail, learning.interval, learning.planning),
+    *(learning.recreation, learning.retail, learning.groceries, learning.shops),
+    *(learning.interval, learning.planning),
     *(learning.hidden, learning.many_schemes, learning.large),
     *(crowds.seasons, crowds.spring, crowds.weekly, crowds.county),
     *(leaders.optima, leaders.reachable, leaders.bounds),
     *(diagrams.growth, networks.cities, planning.week, planning.tolls),
-    *(monte_carlo.tempered, monte_carlo.coverage, monte_carlo.perfect),
+    *(monte_carlo.tempered, monte_carlo.coverage),
     *(envelope.dense_games, envelope.dense_coverage),
 ]
 
@@ -46,7 +47,7 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=random.randrange(10_000))
     parser.add_argument("--seeds", type=int, default=20, help="repeats of the learning studies")
     parser.add_argument(
-        "--data", type=Path, default=Path(), help="holds uai/, recreation/, retail/ and networks/"
+        "--data", type=Path, default=Path(), help="holds uai/, networks/ and the learning data"
     )
     arguments = parser.parse_args()
     if unknown := set(arguments.studies) - set(studies):

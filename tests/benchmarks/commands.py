@@ -5,13 +5,12 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import qrgame
-from tests.benchmarks.timing import report, timed
+from tests.benchmarks.timing import dense_model, report, timed
 
 QRGAME = Path(sys.executable).with_name("qrgame")
 
@@ -32,44 +31,35 @@ def saved(folder, family, sites, seed):
 
 
 def defaults(arguments):
-    """`qrgame solve` with default settings. "Open" is gap_bound over what was gained."""
-    cases = [("benchmark", sites, "zero-sum") for sites in (16, 32, 64)]
-    cases += [("patrol", sites, "zero-sum") for sites in (24, 1200)]
-    cases += [(name, None, "dm") for name in ("benchmark", "county", "rival-tours", "trips")]
-    cases += [("avicaching", 116, "dm"), ("county", 1200, "dm")]
-    cases += [("interdiction", None, "zero-sum"), ("county", 20_000, "dm")]
-    cases += [("patrol", 20_000, "zero-sum")]
+    """`qrgame solve`, as it is and with `fastest`. "Open" is gap_bound over what was gained."""
+    cases = [(name, None, "dm") for name in ("county", "rival-tours", "trips", "benchmark")]
+    cases += [("patrol", 24, "zero-sum"), ("interdiction", None, "zero-sum")]
+    cases += [("avicaching", 116, "dm"), ("benchmark", 80, "dm"), ("county", 1200, "dm")]
+    cases += [("patrol", 1200, "zero-sum"), ("county", 20_000, "dm")]
     with TemporaryDirectory() as folder:
         for family, sites, kind in cases:
-            path = saved(folder, family, sites, arguments.seed)
-            seconds, megabytes, output = run("solve", path, "--game", kind, "--json")
-            result = json.loads(output)
-            share = result["gap_bound"] / (result["initial_objective"] - result["objective"])
-            print(
-                f"{family} {len(result['rates_after'])} {kind}: {seconds:.1f} s,",
-                f"{megabytes:.0f} MB,",
-                f"{result['sampler']}, {result['milp_solves']} queries, open {share:.2%}",
-                flush=True,
-            )
+            command = "solve", saved(folder, family, sites, arguments.seed), "--game", kind
+            for options in ([], ["--sampler", "fastest"]):
+                seconds, megabytes, output = min(run(*command, *options, "--json") for _ in "12")
+                result = json.loads(output)
+                share = result["gap_bound"] / (result["initial_objective"] - result["objective"])
+                print(
+                    f"{family} {len(result['rates_after'])} {kind}: {seconds:.1f} s,",
+                    f"{megabytes:.0f} MB, {result['sampler']}, {result['hashed_sites']} hashed,",
+                    f"{result['hashed_queries']} of {result['milp_solves']} queries with parities,",
+                    f"open {share:.2%}",
+                    flush=True,
+                )
 
 
 def workers(arguments):
-    """Two workers ("ours") against one ("peer") on the trips family."""
-    game = qrgame.generate("trips", 40, arguments.seed)
+    """Two workers ("ours") against one ("peer"), on a dense model of 170 sites."""
+    model = dense_model(170, 0.5, arguments.seed)
     with qrgame.LocalWorkers(2) as pair:
-        samplers = qrgame.XorSampler(executor=pair), qrgame.XorSampler()
-        runs = [timed(partial(qrgame.solve, game, sampler=each), 10) for each in samplers]
-        sole = [replace(each, delta=1.31, gamma=0.2, pool_per_draw=True) for each in samplers]
-        pools = [timed(partial(qrgame.sample, game, 4000, sampler=each))[0] for each in sole]
-    assert (runs[0][1].rewards == runs[1][1].rewards).all()
-    report("4,000 pools alone", *pools)
-    report("library, workers running", runs[0][0], runs[1][0])
-    with TemporaryDirectory() as folder:
-        path = saved(folder, "trips", 40, arguments.seed)
-        for options in ([], ["--every-cell", "--tolerance", "0.02"]):
-            two, one = (run("solve", path, "--json", *options, "--workers", k) for k in (2, 1))
-            assert json.loads(two[2])["rewards"] == json.loads(one[2])["rewards"]
-            report(" ".join(["command", *options[:1]]), two[0], one[0])
+        samplers = qrgame.EnvelopeSampler(executor=pair), qrgame.EnvelopeSampler()
+        two, one = (timed(partial(qrgame.evaluate, model, sampler=each), 15) for each in samplers)
+    assert two[1].log_partition == one[1].log_partition
+    report("envelope", two[0], one[0])
 
 
 def scaling(arguments):

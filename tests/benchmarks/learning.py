@@ -1,7 +1,8 @@
 """Speed and accuracy of `qrgame.learn`.
 
 --data holds recreation/ (2012 Canadian Nature Survey, with Patrick Lloyd-Smith's travel costs, from
-the R package rmdcev) and retail/ (Daqing Chen's Online Retail data). The other studies simulate.
+the R package rmdcev), retail/ (Daqing Chen's Online Retail data) and groceries/ (The Complete
+Journey, by 84.51). The other studies simulate.
 """
 
 import resource
@@ -13,6 +14,8 @@ import numpy as np
 import qrgame
 from qrgame import Game, PerfectSampler, Records, learn, read_records
 from qrgame.formats.records import read_held_out
+from qrgame.planning.wishes import with_closed
+from tests.support.simulated_records import Shop, records_of
 
 WEIGHT = 0.15
 
@@ -93,6 +96,39 @@ def retail(options):
         sizes = qrgame.sample(fit.game, 20_000, sampler="fastest", seed=seed).sets.sum(axis=1)
         empty = np.mean(~records.sets.any(axis=1))
         print(f"  {fit.test}; empty sets {np.mean(sizes == 0):.3f}, in the records {empty:.3f}")
+
+
+def groceries(options):
+    """Each product's buyers in eight later weeks, forecast from the 43 before."""
+    folder = options.data / "groceries"
+    files = {"rewards": folder / "rewards.csv", "closed": folder / "closed.csv"}
+    records = read_records(folder / "visits.csv.gz", **files)
+    later = read_held_out(folder / "later-visits.csv.gz", records, **files)
+    game = timed(records).game
+    rows = []
+    for week, (rewards, closed) in enumerate(zip(later.rewards, later.closed, strict=True)):
+        told = qrgame.forecast(with_closed(game, np.array(game.sites)[closed]), rewards * ~closed)
+        buyers = later.sets[later.periods == week].sum(axis=0)
+        rows.append(np.c_[told.site_visits, buyers][~closed])
+    expected, low, high, buyers = np.concatenate(rows).T
+    print(
+        f"  absolute misses over buyers {np.abs(expected - buyers).sum() / buyers.sum():.3f};",
+        f"{np.mean((low <= buyers) & (buyers <= high)):.0%} inside the 90% ranges",
+    )
+
+
+def shops(options):
+    """What discounts truly earn, in simulated shops whose customers follow a probit."""
+    rows = []
+    for seed in range(options.seed, options.seed + options.seeds):
+        shop = Shop(seed)
+        game = learn(records_of(*shop.history())).game
+        game = game.replace(leader={"values": shop.margins}, rewards={"upper": shop.deepest})
+        plan = qrgame.solve(game, "payoff", sampler="fastest")
+        best = shop.gains(np.linspace(0, 1, 101)[:, None] * shop.deepest).max(axis=0).sum()
+        gain = shop.gains(plan.rewards).sum()
+        rows.append((gain / best, (plan.objective - plan.initial_objective) / gain))
+    print("{:.1%} of the best gain; claimed over true gain {:.2f}".format(*np.mean(rows, axis=0)))
 
 
 def interval(options):

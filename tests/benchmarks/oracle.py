@@ -1,6 +1,5 @@
 """XOR-sampling: against PAWS, at the paper's sizes, and under custom constraints."""
 
-import os
 import subprocess
 import sys
 from functools import partial
@@ -44,7 +43,10 @@ def table1(arguments):
         solve = partial(qrgame.solve, game, "zero-sum", optimiser=optimiser)
         ours, result = timed(partial(solve, sampler="xor"))
         envelope, _ = timed(partial(solve, sampler="envelope"))
-        remark = f"objective {result.objective:.4f}; envelope {envelope:.3g} s"
+        best = qrgame.solve(game, "zero-sum", sampler="fastest").objective
+        last = qrgame.evaluate(game, result.last_rewards, "zero-sum").objective
+        losses = f"loss {result.objective - best:.3g} (last {last - best:.3g})"
+        remark = f"{losses}; {result.hashed_queries} hashed queries; envelope {envelope:.3g} s"
         report(f"benchmark {sites}", ours, theirs, remark)
 
 
@@ -82,24 +84,14 @@ print(qrgame.solve(example["route_game"]({sites})[0]).status)
 
 
 def custom(arguments):
-    """Whole runs of the route example: as it stands, and with 2,438 trips among 16 sites.
-
-    QRGAME_RELEASED names the Python of another installed version, which gets five minutes for each.
-    """
+    """Whole runs of the route example: as it stands, and with 2,438 trips among 16 sites."""
     path = str(Path(__file__).parents[2] / "docs/examples/routes.py")
 
-    def run(python, sites, hours):
-        command = [python, *["-I"] * (python != sys.executable), "-c"]
+    def run(sites, hours):
         script = ROUTES.format(path=path, hours=hours, sites=sites)
-        try:
-            return subprocess.check_output([*command, script], text=True, timeout=300).strip()
-        except subprocess.TimeoutExpired:
-            return "stopped"
+        return subprocess.check_output([sys.executable, "-c", script], text=True).strip()
 
-    run(sys.executable, 8, 3.0)
+    run(8, 3.0)
     for sites, hours in ((30, 3.0), (16, 8.0)):
-        ours, status = timed(partial(run, sys.executable, sites, hours))
-        theirs, other = np.nan, "no peer"
-        if peer := os.environ.get("QRGAME_RELEASED"):
-            theirs, other = timed(partial(run, peer, sites, hours))
-        report(f"routes, {sites} sites", ours, theirs, f"{status}; {other}")
+        seconds, status = timed(partial(run, sites, hours))
+        print(f"{sites} sites: {seconds:.1f} s, {status}", flush=True)

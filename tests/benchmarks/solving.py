@@ -26,11 +26,8 @@ CASES = [
     ("patrol", 24, "zero-sum"),
     ("trips", 40, "dm"),
     ("rival-tours", 30, "dm"),
-    ("benchmark", 16, "zero-sum"),
-    ("benchmark", 32, "zero-sum"),
     ("benchmark", 30, "dm"),
     ("avicaching", 116, "dm"),
-    ("county", 1200, "dm"),
 ]
 PATIENCE = 3.0
 """Seconds that one setting of SGD may run."""
