@@ -85,7 +85,7 @@ def by_cvxpy(case, limit):
         objective -= wanted / wanted.sum() @ earned @ rewards
     budget = [cvxpy.sum(rewards) <= min(limits.most, limits.upper.sum())]
     try:
-        cvxpy.LeaderProblem(cvxpy.Minimize(objective), budget).solve()
+        cvxpy.Problem(cvxpy.Minimize(objective), budget).solve()
     except cvxpy.SolverError:
         return math.inf
     seconds = time.perf_counter() - started

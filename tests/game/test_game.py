@@ -161,7 +161,7 @@ def test_a_broken_file_is_explained(tmp_path, text, message):
         qrgame.load_game(tmp_path / "game.json")
 
 
-@settings(derandomize=True, deadline=None, max_examples=150)
+@settings(max_examples=150)
 @given(st.integers(0, 10**6), st.integers(1, 8))
 def test_projection_and_gain_agree_with_linear_programming(seed, size):
     rng = np.random.default_rng(seed)

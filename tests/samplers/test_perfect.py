@@ -58,7 +58,7 @@ def test_draws_have_the_true_frequencies(name):
     assert frequency_p_value(BruteForce(MODELS[name]), draws.sets) > FALSE_ALARM
 
 
-@settings(derandomize=True, deadline=None, max_examples=30)
+@settings(max_examples=30)
 @given(st.integers(0, 10_000), st.integers(1, 9), st.floats(0, 1), st.floats(-3, 1))
 def test_any_mixed_sign_model_is_drawn_and_estimated(seed, size, density, mean):
     model, rng = random_model(seed, size, density, 0.7, mean), np.random.default_rng(seed)
