@@ -38,8 +38,6 @@ _FLAT = 0.2
 """With this share of Z unlisted, the top sets are too loose a lower bound on it."""
 _QUERY_SECONDS = 0.02
 """On such a cell of a small core. The rows, and so the time, grow with the square of its size."""
-_SOLVER_PATIENCE_SECONDS = 1.0
-"""A call that is predicted to take the solver longer is scanned, if it may be."""
 _SCAN_SECONDS = 3e-4
 _POINT_SECONDS = 4e-9
 
@@ -69,8 +67,9 @@ class PoolPlan:
         rows = max(self.hashing.model.size / SMALL_CORE, 1) ** 2
         return queries * _QUERY_SECONDS * rows * 2 ** max(bits - _EASY_BITS, 0)
 
-    def scanned_if_quicker(self, pools: int = 1) -> "PoolPlan":
-        if pools * self.seconds <= _SOLVER_PATIENCE_SECONDS:
+    def scanned_past(self, patience: float) -> "PoolPlan":
+        """With a scan in place of the solver, if that is predicted to need more seconds a pool."""
+        if self.seconds <= patience:
             return self
         return replace(self, hashing=_scanned_if_small(self.hashing))
 
@@ -82,11 +81,14 @@ def rough_plan(core: Core, mu: float) -> PoolPlan:
 
 
 def plan_pools(
-    core: Core, mu: float, *, worth: float, pools: int, may_scan: bool, rng: Generator
+    core: Core, mu: float, *, worth: float, pools: int, patience: float, rng: Generator
 ) -> PoolPlan:
-    """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap."""
+    """For `pools` pools of size `mu` or more, each as good as `worth` draws where that is cheap.
+
+    They are scanned if the solver would need over `patience` seconds for them all.
+    """
     top = _long_enough(core, mu, worth=worth, pools=pools, most=_MOST_TOP_SETS)
-    may_scan = may_scan and _scannable(core)
+    may_scan = patience < math.inf and _scannable(core)
     log_lower = top.log_weight
     if top.unlisted_share > _FLAT:
         log_lower = max(log_lower, _pilot_bound(core, top, may_scan, rng))
@@ -97,7 +99,7 @@ def plan_pools(
         mu = max(mu, min(plan.most_hashed * worth, affordable))
         plan = _plan(core, top, mu, log_lower)
     if may_scan:
-        plan = plan.scanned_if_quicker(pools)
+        plan = plan.scanned_past(patience / pools)
     if plan.hashing.cell_bits > _SCANNED_BITS and not core.model.constraints:
         raise _too_large(plan.hashing)
     return replace(plan, by_pilot=log_lower > top.log_weight)

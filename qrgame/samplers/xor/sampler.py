@@ -40,6 +40,10 @@ _CUBE_SECONDS = 1e-8
 """Choosing a core takes this long for each n^3."""
 _FILL_SECONDS = 6e-8
 """For each site of a proposal."""
+_ESTIMATE_PATIENCE = 1.0
+_DRAWS_PATIENCE = 0.02
+"""The predicted seconds that a call may take the solver before it is scanned. A solve asks for a
+few estimates, and the paper's algorithms for draws at each of a hundred steps."""
 _SHARED_POOLS = 8
 """Draws are spread over at least so many pools, whose sizes grow with their number."""
 _LARGEST_MU = 4096
@@ -92,8 +96,7 @@ class XorSampler:
         if not len(core.top):
             raise OutOfReach("no search finds the best sets, so each would cost a query")
         plan = rough_plan(core, self._mu(core, _COST_EFFORT))
-        if not self.every_cell:
-            plan = plan.scanned_if_quicker()
+        plan = plan.scanned_past(self._patience(_ESTIMATE_PATIENCE))
         seconds = _SETUP_SECONDS + _CUBE_SECONDS * model.size**3 + plan.seconds
         if core.rejecting:
             seconds += _FILL_SECONDS * model.size * _COST_EFFORT / core.acceptance
@@ -107,7 +110,8 @@ class XorSampler:
         oracle = Oracle(self.solver, model)
         core = self._core(oracle, rng)
         mu = self._mu(core, effort)
-        plan = plan_pools(core, mu, worth=effort, pools=1, may_scan=not self.every_cell, rng=rng)
+        patience = self._patience(_ESTIMATE_PATIENCE)
+        plan = plan_pools(core, mu, worth=effort, pools=1, patience=patience, rng=rng)
         (pool,) = self._pools(core, plan, 1, rng)
         estimate = estimate_from(model, oracle.touched, core, plan, pool, effort, rng)
         return replace(estimate, **_provenance(core, plan))
@@ -118,7 +122,8 @@ class XorSampler:
         share = 1 if self.pool_per_draw else min(count / _SHARED_POOLS, _LARGEST_MU)
         mu = max(mu, share) if core.top.complete else mu
         pools = count if self.pool_per_draw else math.ceil(count / max(mu, share))
-        plan = plan_pools(core, mu, worth=share, pools=pools, may_scan=not self.every_cell, rng=rng)
+        patience = self._patience(_DRAWS_PATIENCE)
+        plan = plan_pools(core, mu, worth=share, pools=pools, patience=patience, rng=rng)
         each = 1 if self.pool_per_draw else math.ceil(max(plan.mu, share))
         sets = np.zeros((0, model.size), dtype=bool)
         # A draw that is rejected tries again in a fresh pool, as the proof of delta needs.
@@ -132,6 +137,9 @@ class XorSampler:
             if len(sets) == count:
                 return Draws(sets=sets[rng.permutation(count)], **_provenance(core, plan))
         raise OutOfReach("nearly every proposal was rejected")
+
+    def _patience(self, seconds: float) -> float:
+        return math.inf if self.every_cell else seconds
 
     def _core(self, oracle: Oracle, rng: Generator, most: int | None = None) -> Core:
         _check_size(oracle.model)
