@@ -31,7 +31,7 @@ OTHERS = [
     *(oracle.custom, oracle.block, oracle.table1, oracle.algorithm2),
     *(commands.defaults, commands.workers, commands.scaling),
     *(learning.recreation, learning.retail, learning.groceries, learning.shops),
-    *(learning.interval, learning.planning),
+    *(learning.interval, learning.xor_cd, learning.planning),
     *(learning.hidden, learning.many_schemes, learning.large),
     *(crowds.seasons, crowds.spring, crowds.weekly, crowds.county),
     *(leaders.optima, leaders.reachable, leaders.bounds),

@@ -142,6 +142,11 @@ def interval(options):
         print(f"linked={linked}: inside on {inside} of {options.seeds} seeds")
 
 
+def xor_cd(options):
+    """The paper's settings, at its size."""
+    timed(simulated(options.seed)[1], paper=True, sampler="xor")
+
+
 def planning(options):
     """The share of the true game's gap that rewards solved from the fitted game close."""
     for seed in range(options.seeds):
