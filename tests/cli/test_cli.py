@@ -108,7 +108,7 @@ def test_bad_options_get_a_message(game_file, options, message):
     assert (result.exit_code, result.stdout) == (1, "") and message in result.stderr
 
 
-def test_help_loads_nothing_heavy():
+def test_help_loads_nothing_heavy(unshifted):
     code = "import sys, qrgame.cli.main; print({'numpy', 'pyomo', 'rich'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 

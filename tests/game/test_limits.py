@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.optimize import LinearConstraint, milp
 
-from qrgame.game import limits as limits_module
+from qrgame.game import projection
 from qrgame.game.limits import Limits
 
 
@@ -95,7 +95,7 @@ def test_rows_whose_weights_span_far_are_kept_or_known_to_be_broken():
 
 
 def test_the_limits_are_kept_though_newton_gives_up(monkeypatch):
-    monkeypatch.setattr(limits_module, "_NEWTON_STEPS", 1)
+    monkeypatch.setattr(projection, "_NEWTON_STEPS", 1)
     for seed in range(30):
         limits = random_limits(rng := np.random.default_rng(seed))
         assert keeps(limits, limits.project(rng.normal(0, 3, len(limits.lower)))), seed
