@@ -108,7 +108,7 @@ def reported_objective(
         return None, 0.0
     if objective.is_divergence:
         value = max(value, 0.0)
-    error = max(error, after.response.resolution, after.target.resolution)
+    error = max(error, after.response.resolution, after.target.unseen_error)
     return 0.0 + objective.sign * value, float(error)
 
 

@@ -23,6 +23,7 @@ from qrgame.game.game import Game
 from qrgame.optimise.problem import Local
 from qrgame.runtime.arrays import Floats
 from qrgame.runtime.errors import InputError, NoTarget
+from qrgame.runtime.numerics import UNSEEN
 from qrgame.samplers.base import Estimate
 
 _NEGLIGIBLE = 1e-6
@@ -58,6 +59,8 @@ class Target(NamedTuple):
     estimate: Estimate | None = None
     """Of a target model."""
     replicates: tuple["Target", ...] = ()
+    unseen_error: float = 0.0
+    """What sets too rare to have been seen leave uncertain in `constant`."""
 
     @classmethod
     def of_model(cls, crowd: Crowd, estimate: Estimate) -> "Target":
@@ -72,7 +75,10 @@ class Target(NamedTuple):
             return cls(moments[shared[crowd.incentives.columns]], float(constant))
 
         replicates = tuple(map(at, estimate.replicates))
-        return at(estimate.moments)._replace(estimate=estimate, replicates=replicates)
+        unseen = UNSEEN / 2 * estimate.resolution * (1 + float(np.linalg.norm(difference)))
+        return at(estimate.moments)._replace(
+            estimate=estimate, replicates=replicates, unseen_error=unseen
+        )
 
     @classmethod
     def of_rates(cls, crowd: Crowd, rates: Floats) -> "Target":

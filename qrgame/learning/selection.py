@@ -127,7 +127,8 @@ class Search:
         fitted = fitter.fit(self.data, trial.form, trial.point)
         while fitted.form.tastes and fitted.form.types > 1:
             sets = summing(self.data.clusters) @ fitted.shares + 1e-12
-            people = sets.sum(axis=0) ** 2 / (sets**2).sum(axis=0)
+            # As many people as it would take, if all gave as much as the two who give most.
+            people = sets.sum(axis=0) / np.sort(sets, axis=0)[-2:].mean(axis=0)
             if people.min() >= _FEWEST_PEOPLE:
                 break
             kept = np.argsort(-people)[: max(np.sum(people >= _FEWEST_PEOPLE), 1)]

@@ -224,26 +224,26 @@ def _propagate(
         return tail
 
     def room(row: int, left_out: int) -> tuple[float, float, float, int]:
-        """The limit less the least terms, the size of the given numbers in it that are not whole,
-        the size of the terms whose variables are not whole, and the entry of the largest term.
+        """The limit less the least terms, its rounding, the size of the real variables' terms,
+        and the entry of the largest term.
         """
         whole = given = given_size = real = real_size = top = 0.0
         largest = _NONE
         for entry in range(starts[row] - 1, starts[row + 1]):
             if entry < starts[row]:
-                value = 1.0
+                is_given = True
                 term = -limits[row]
             elif entry == left_out:
                 continue
             else:
-                value = bounds[int(weights[entry] < 0), columns[entry]]
-                term = weights[entry] * value
+                is_given = integer[columns[entry]]
+                term = weights[entry] * bounds[int(weights[entry] < 0), columns[entry]]
                 if abs(term) > top:
                     largest = entry
                     top = abs(term)
             if term == np.floor(term) and abs(term) < LARGEST_TOTAL:
                 whole += term
-            elif value == np.floor(value):
+            elif is_given:
                 given += term
                 given_size += abs(term)
             else:

@@ -148,6 +148,7 @@ class AllowedPlans:
             levels = np.tile(self.listed, (self.size, 1))
         else:
             steps = self._steps(rungs)
+            centre = centre.round() if self.rules.whole else centre
             near = centre[:, None] + np.c_[np.zeros(self.size), steps, -steps]
             levels = np.column_stack([lower, upper, np.zeros(self.size), self.last, near])
             levels = np.sort(levels.round() if self.rules.whole else levels, axis=1)

@@ -83,7 +83,7 @@ def test_compare_scores_each_sampler(tmp_path):
 
 
 def test_compare_says_what_is_out_of_reach():
-    text = run("compare", "--family", "benchmark", "--sites", 20, "--samplers", "exact,perfect")
+    text = run("compare", "--family", "rival-tours", "--samplers", "exact,perfect")
     assert "100.00%" in text and "perfect is out of reach" in text
 
 

@@ -16,7 +16,10 @@ SIZE = 6
 
 
 def county(seed=3, **changes):
-    return qrgame.generate("county", SIZE, seed).replace(**changes)
+    """Its target is far above its rates, so that there is much to gain and a cap binds."""
+    game = qrgame.generate("county", SIZE, seed)
+    target = {"utility": game.types[0].model.linear + np.linspace(1, 2, SIZE)}
+    return game.replace(**{"target": target} | changes)
 
 
 def shop(**changes):

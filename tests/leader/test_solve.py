@@ -51,7 +51,9 @@ def test_default_settings_reach_the_optimum(name):
         solution = qrgame.solve(game, kind, sampler=sampler)
         truth.check(solution)
         assert (solution.status, solution.gap_sampler) == ("converged", "exact")
-        assert (solution.milp_solves > 0) == (solution.sampler == "xor") == (sampler == "auto")
+        assert (solution.sampler == "xor") == (sampler == "auto")
+        assert (solution.hashed_queries > 0) == (solution.hashed_sites > 0)
+        assert solution.scanned_cells == 0
 
 
 @pytest.mark.parametrize("sampler", ["perfect", "gibbs"])

@@ -155,7 +155,7 @@ def test_the_gradient_matches_finite_differences(seed, name, responses):
 
 def test_drift_holds_the_next_value_and_follows_a_trend():
     rng, chance = np.random.default_rng(0), np.full(15, 1e-4)
-    walks = rng.normal(0, 0.1, (200, 16)).cumsum(axis=1)
+    walks = rng.normal(0, 0.1, (600, 16)).cumsum(axis=1)
     told = np.array([drift(walk[:-1], chance)[:2] for walk in walks])
     assert 0.84 < np.mean(np.abs(walks[:, -1] - told[:, 0]) < 1.645 * told[:, 1]) < 0.97
     assert drift(0.05 * np.arange(15), chance).mean == pytest.approx(0.75, abs=0.03)

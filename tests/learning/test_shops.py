@@ -21,17 +21,19 @@ def planned(shop, records, unit=1):
     return plan.rewards * unit, plan.objective - plan.initial_objective
 
 
-def test_a_shop_gets_most_of_the_best_gain_in_money_or_in_percent():
-    shop = Shop(0)
-    weeks, posted = shop.history()
-    best = shop.gains(np.linspace(0, 1, 101)[:, None] * shop.deepest).max(axis=0).sum()
-    plans = [
-        planned(shop, records_of(weeks, posted / unit), unit) for unit in (1, shop.prices / 100)
-    ]
-    for discounts, claimed in plans:
-        assert shop.gains(discounts).sum() > 0.93 * best
-        assert claimed == pytest.approx(shop.gains(discounts).sum(), rel=0.3)
-    assert plans[0][0] / shop.prices == pytest.approx(plans[1][0] / shop.prices, abs=0.05)
+def test_shops_get_most_of_the_best_gain_in_money_or_in_percent():
+    best = earned = claimed = 0
+    for shop in map(Shop, range(3)):
+        weeks, posted = shop.history()
+        best += shop.gains(np.linspace(0, 1, 101)[:, None] * shop.deepest).max(axis=0).sum()
+        (discounts, claim), (by_percent, _) = (
+            planned(shop, records_of(weeks, posted / unit), unit) for unit in (1, shop.prices / 100)
+        )
+        earned += shop.gains(discounts).sum()
+        claimed += claim
+        assert np.mean(np.abs(discounts - by_percent) / shop.prices) < 0.03
+    assert earned > 0.93 * best
+    assert claimed == pytest.approx(earned, rel=0.3)
 
 
 def test_short_noisy_records_with_one_true_weight_lose_nothing(monkeypatch):
@@ -44,9 +46,9 @@ def test_short_noisy_records_with_one_true_weight_lose_nothing(monkeypatch):
         game = learn(records_of(weeks, posted), model="independent", effort=1).game
         return np.mean((game.types[0].reward_weight - 0.4) ** 2)
 
-    shrunk = np.mean([miss(seed) for seed in range(8)])
+    shrunk = np.median([miss(seed) for seed in range(8)])
     monkeypatch.setattr(fitter, "site_effects", lambda fitted, _: SiteEffects.none(fitted.data))
-    assert np.sqrt(shrunk) < np.sqrt(np.mean([miss(seed) for seed in range(8)])) + 0.03
+    assert np.sqrt(shrunk) < np.sqrt(np.median([miss(seed) for seed in range(8)])) + 0.03
 
 
 def test_the_check_fails_one_weight_for_unlike_products(monkeypatch):

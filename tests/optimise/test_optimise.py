@@ -60,7 +60,11 @@ def test_the_nearest_point_of_a_ball():
     assert problem.solve().answer == pytest.approx(0.5, abs=1e-3)
 
 
+def test_exact_steps_know_what_they_gained():
+    assert Plain(bowl, box(20, 9.0), True).solve().gain == pytest.approx(90, rel=1e-3)
+
+
 def test_the_effort_rises_until_noise_is_within_the_tolerance():
     state = Plain(bowl, box(20, 9.0), True, spread=6.0).solve(first_effort=16)
     assert state.status == "converged" and state.request.effort > 4096
-    assert bowl(state.answer).value < 2 * 5e-4 * 90 and state.gain == pytest.approx(90, rel=0.2)
+    assert bowl(state.answer).value < 2 * 5e-4 * 90

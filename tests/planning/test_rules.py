@@ -163,8 +163,10 @@ def test_a_sampled_plan_keeps_the_true_payout_within_its_cap(monkeypatch):
         patch.setattr(qrgame.ExactSampler, "cost", lambda *_: np.inf)
         plan = qrgame.make_plan(game, free, whole=True, sampler="perfect")
     points = plan.solution.rewards
-    true = 200 * points @ qrgame.evaluate(game, points, sampler="exact").visit_rates
-    assert plan.solution.gap_sampler == "perfect" and 0.9 * 150 < true <= 1.01 * 150
+    true = qrgame.evaluate(game, points, "dm", sampler="exact")
+    assert plan.solution.gap_sampler == "perfect" and 200 * points @ true.visit_rates <= 1.01 * 150
+    best = qrgame.make_plan(game, free, whole=True, sampler="exact").solution
+    assert true.objective - best.objective < 0.2 * (best.initial_objective - best.objective)
 
 
 def test_equal_rewards_stay_equal():
