@@ -26,6 +26,8 @@ _NEWTON_STEPS = 200
 """Most projections take under 20, and those on 1,000 rows under 100."""
 _RIDGE, _LEAST_RIDGE = 1e-10, 1e-14
 """For rows that repeat each other, and for rows whose rewards all sit at their bounds."""
+_DIVERGED = 1e100
+"""Multipliers grow without end where the rows cannot be met."""
 _WIDEST = 1e6
 """A row of a linear programme is scaled by its least weight, or its largest over this."""
 _OUTERMOST = np.array([-np.inf, 0.0, np.inf])
@@ -94,6 +96,8 @@ def dual_newton(
         direction[binding] = steps
         along = np.append(direction @ weights, -direction)
         step, found = meet_one_row(point, scale, along, lower, upper, 0.0)
+        if not abs(step) < _DIVERGED / (1 + np.abs(direction).max()):
+            break
         multipliers += step * direction
         point = point - step * scale * along
     return found[:size], multipliers

@@ -45,6 +45,8 @@ _SAME = 4
 """Optima that differ by less than this many times the tolerance count as one."""
 _SCREENED = 16
 """The random points that a start picks from. Their values cost about half as much as it does."""
+_FAVOURED = 0.6
+"""The share of the sites in a set that a random point favours."""
 _REDRAWN = 0.3
 _REHEATED = 0.25, 0.5, 1.0
 """A start near the best answer redraws that share of its rewards, and anneals from one of these:
@@ -177,11 +179,18 @@ def try_start(
 def scattered(problem: LeaderProblem, rng: Generator) -> Floats:
     """A point of the box, short of saturation.
 
-    Optima often lie on bounds, and often need many rewards to be high or low together. So half
-    the draws fall past a bound, and all share one shift.
+    Optima often lie on bounds, so half the draws fall past one. They also often need many rewards
+    to be high or low together: all of them, or those that one set of sites earns.
     """
     box = _unsaturated(problem)
-    shares = rng.uniform(-0.5, 1.5, len(box.lower)) + rng.normal(0, 0.5)
+    rewards = problem.game.rewards
+    shares = rng.uniform(-0.5, 1.5, len(box.lower))
+    if rng.random() < 0.5:
+        shares += rng.normal(0, 0.5)
+    else:
+        visits = rng.random(rewards.graph.size) < _FAVOURED
+        earned = rewards.theta @ np.r_[visits, visits[rewards.graph.pairs].all(axis=1)] != 0
+        shares = np.where(earned, *rng.uniform(-0.5, 1.5, 2)) + (shares - 0.5) / 3
     return box.lower + shares.clip(0, 1) * (box.upper - box.lower)
 
 

@@ -87,13 +87,13 @@ def test_the_interval_holds_the_weight_though_visitors_repeat_themselves():
 
 def test_units_of_rewards_and_features_do_not_matter():
     features = np.random.default_rng(0).normal(size=(2, 5))
-    plain = learn(simulate(0, 400, features=features))
-    scaled = learn(simulate(0, 400, features=features * 1e6 + 1e8, rewards=SCHEMES * 1000))
-    # Rounding can end the two fits a step apart, each within a fiftieth of its own error.
-    margin = np.ptp(plain.interval) / 100
-    assert np.multiply(scaled.interval, 1000) == pytest.approx(plain.interval, abs=margin)
+    # A mixture has many optima, and rounding alone can change which one a fit reaches.
+    plain = learn(simulate(0, 400, features=features), model="coupled")
+    records = simulate(0, 400, features=features * 1e6 + 1e8, rewards=SCHEMES * 1000)
+    scaled = learn(records, model="coupled")
+    assert np.multiply(scaled.interval, 1000) == pytest.approx(plain.interval, rel=1e-3)
     models = plain.game.followers[0].model, scaled.game.followers[0].model
-    assert models[0].parameters == pytest.approx(models[1].parameters, abs=0.01)
+    assert models[0].parameters == pytest.approx(models[1].parameters, abs=1e-3)
 
 
 @pytest.mark.parametrize("rewards", [None, 0 * SCHEMES, SCHEMES[[0, 0, 0, 0]]])

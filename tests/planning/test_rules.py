@@ -250,6 +250,10 @@ def test_plans_and_pilots_keep_equations(seed):
         for free in (stopped, qrgame.solve(game, sampler="exact"))
     ]
     assert all(np.count_nonzero(sheet) <= rules["max_sites"] for sheet in sheets)
-    for sheet in [*sheets, *qrgame.pilot(game, whole=True)] if points.any() else sheets:
+    try:
+        sheets.extend(qrgame.pilot(game, whole=True))
+    except qrgame.InputError as refusal:  # the equations may leave only one plan
+        assert "no room" in str(refusal)
+    for sheet in sheets:
         assert (sheet.sum(), weights @ sheet) == (points.sum(), weights @ points)
         assert set(sheet) <= set(range(7))
