@@ -41,12 +41,12 @@ _EVALUATION_WORK = 2.5e-4
 """What Python adds to each evaluation of the objective."""
 _ROUGH = 10
 """A further start is followed to this many times the tolerance, and on only if it is the best."""
+_REJOINED = 0.3
+"""A descent that comes this near to the best answer, in every utility, would end there."""
 _SAME = 4
 """Optima that differ by less than this many times the tolerance count as one."""
 _SCREENED = 16
 """The random points that a start picks from. Their values cost about half as much as it does."""
-_FAVOURED = 0.6
-"""The share of the sites in a set that a random point favours."""
 _REDRAWN = 0.3
 _REHEATED = 0.25, 0.5, 1.0
 """A start near the best answer redraws that share of its rewards, and anneals from one of these:
@@ -155,9 +155,12 @@ def try_start(
         *_thrifty(problem, _THRIFTS[len(_THRIFTS) // 2 :], number),
         _rival(problem, problem.crowd, number),
     ]
-    point, end = _follow(problem, descent, stages, start.point)
+    known = None if state.status == "infeasible" else state.answer
+    point, end = _follow(problem, descent, stages, start.point, known)
     work = _work(stages, ours.exact, start.screened)
     tally = replace(tally, work=tally.work + work, descents=tally.descents + len(stages))
+    if point is known:
+        return state, tally.including(state.gain)
     if end is None or end.accepted is None or end.status not in ("converged", "noise limit"):
         return state, tally.including(-np.inf)
 
@@ -179,18 +182,11 @@ def try_start(
 def scattered(problem: LeaderProblem, rng: Generator) -> Floats:
     """A point of the box, short of saturation.
 
-    Optima often lie on bounds, so half the draws fall past one. They also often need many rewards
-    to be high or low together: all of them, or those that one set of sites earns.
+    Optima often lie on bounds, and often need many rewards to be high or low together. So half
+    the draws fall past a bound, and all share one shift.
     """
     box = _unsaturated(problem)
-    rewards = problem.game.rewards
-    shares = rng.uniform(-0.5, 1.5, len(box.lower))
-    if rng.random() < 0.5:
-        shares += rng.normal(0, 0.5)
-    else:
-        visits = rng.random(rewards.graph.size) < _FAVOURED
-        earned = rewards.theta @ np.r_[visits, visits[rewards.graph.pairs].all(axis=1)] != 0
-        shares = np.where(earned, *rng.uniform(-0.5, 1.5, 2)) + (shares - 0.5) / 3
+    shares = rng.uniform(-0.5, 1.5, len(box.lower)) + rng.normal(0, 0.5)
     return box.lower + shares.clip(0, 1) * (box.upper - box.lower)
 
 
@@ -272,18 +268,40 @@ def _thrifty(
         yield stage
 
 
+class _Rejoined(Exception):
+    pass
+
+
 def _follow(
-    problem: LeaderProblem, descent: Descent, stages: list[LeaderProblem], point: Floats
+    problem: LeaderProblem,
+    descent: Descent,
+    stages: list[LeaderProblem],
+    point: Floats,
+    known: Floats | None = None,
 ) -> tuple[Floats, State | None]:
-    """Solve each stage roughly from the last one's answer. One out of reach is passed over."""
+    """Solve each stage roughly from the last one's answer. One out of reach is passed over.
+
+    It gives the `known` optimum itself as soon as the last stage comes near it.
+    """
+    incentives = problem.crowd.incentives
+
+    def watch(state: State, _: object) -> None:
+        if known is not None and stage is stages[-1]:
+            changes = incentives.spread(incentives.weights * (state.answer - known))
+            if np.abs(changes).max() < _REJOINED:
+                raise _Rejoined
+
     rough = replace(descent, tolerance=min(_ROUGH * descent.tolerance, 0.1))
     end = None
     for stage in stages:
         if problem.provenance.guarantee == "exact" and stage is stages[-1]:
             rough = descent
         try:
-            end = rough.minimise(stage, rough.begin(point))[1]
+            end = rough.minimise(stage, rough.begin(point), watch)[1]
             point = end.answer
+        except _Rejoined:
+            assert known is not None
+            return known, None
         except OutOfReach:
             end = None
         finally:

@@ -92,7 +92,7 @@ class State:
 
 
 Keep = Callable[[State, Surrogate], None]
-"""It is told, after each exact step, the state from which the round could go on."""
+"""It is told, after each exact step or round, the state from which the run could go on."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,12 +127,16 @@ class Descent:
     def begin(self, point: Floats, gain: float = 0.0) -> State:
         return State(request=Request(point, self.first_effort), answer=point, gain=gain)
 
-    def minimise(self, problem: Problem, state: State) -> tuple[Surrogate, State]:
+    def minimise(
+        self, problem: Problem, state: State, keep: Keep | None = None
+    ) -> tuple[Surrogate, State]:
         """Every round that is left. The surrogate is the last one drawn."""
         while True:
-            surrogate, state = self.advance(problem, state)
+            surrogate, state = self.advance(problem, state, keep)
             if state.status != "unfinished":
                 return surrogate, state
+            if keep:
+                keep(state, surrogate)
 
     def advance(
         self, problem: Problem, state: State, keep: Keep | None = None
