@@ -16,11 +16,11 @@ QRGAME = Path(sys.executable).with_name("qrgame")
 
 
 def library():
-    county = qrgame.example_game("dm")
+    county = qrgame.example_game("county")
     solution = qrgame.solve(county)
     assert solution.status == "converged" and solution.hashed_queries > 0
     pairs = qrgame.pair_rates(county).to_dict()
-    assert np.allclose(np.diag(pairs["rates"]), qrgame.evaluate(county).visit_rates)
+    assert np.allclose(np.diag(pairs["pair_rates"]), qrgame.evaluate(county).visit_rates)
     roads = qrgame.generate("interdiction")
     assert qrgame.solve(roads, "zero-sum").status == "converged"
     for sampler in ("envelope", "perfect"):

@@ -217,16 +217,21 @@ def _next_start(ours: SampledObjective, best: Floats, number: int) -> _Start:
 
 
 def _screened(ours: SampledObjective, best: Floats, rng: Generator) -> _Start:
-    """The best answer with one reward mirrored, if that beats it; else the best random point."""
+    """A plain rival that beats the best answer, or else the best of some random points.
+
+    The plain rivals are that answer with one reward mirrored, and the least and greatest rewards.
+    """
     problem = ours.problem
     project = problem.feasible.project
+    box = _unsaturated(problem)
     mirror = _mirrored(problem, best)
     chosen = rng.permutation(len(best))[:_SCREENED]
-    near = [project(np.where(np.arange(len(best)) == k, mirror, best)) for k in chosen]
-    point = min(near, key=ours.value)
+    rivals = [np.where(np.arange(len(best)) == k, mirror, best) for k in chosen]
+    rivals += [box.lower, box.upper]
+    point = min(map(project, rivals), key=ours.value)
     if np.allclose(point, best) or ours.value(point) >= ours.centre.value:
         point = min((project(scattered(problem, rng)) for _ in range(_SCREENED)), key=ours.value)
-    return _Start(point, screened=len(near) + _SCREENED)
+    return _Start(point, screened=len(rivals) + _SCREENED)
 
 
 def _mirrored(problem: LeaderProblem, point: Floats) -> Floats:

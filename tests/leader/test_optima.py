@@ -24,6 +24,16 @@ def test_further_starts_find_the_best_of_many_on_random_payoffs():
     assert missed <= 1
 
 
+@pytest.mark.parametrize("seed", [2312, 2572, 2702])
+def test_a_plan_earns_as_much_as_the_least_rewards_do(seed):
+    """In these games few random points lead there."""
+    payoff = ListedPayoff(game := random_payoff(seed))
+    least = game.rewards.limits.project(game.rewards.limits.lower)
+    solution = qrgame.solve(game, "payoff", sampler="exact")
+    gain = solution.objective - payoff(game.rewards.initial)[0]
+    assert solution.objective >= payoff(least)[0] - 0.01 * gain
+
+
 def test_the_solution_counts_the_starts_that_reached_it():
     """A few buy at full price. Far more buy, but only at a deep discount."""
     game = Game(
