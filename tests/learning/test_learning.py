@@ -69,7 +69,7 @@ def test_the_true_game_is_recovered(sampler, nonempty):
 
 
 def test_xor_gradients_reach_the_exact_fit():
-    records = simulate(0, 800)
+    records = simulate(0, 4000)  # enough for the held-out fifth to show the couplings
     exact, xor = learn(records, model="coupled"), learn(records, sampler="xor", effort=2000)
     assert xor.report["sampler"] == "xor"
     assert xor.report["pairs"] == 10
