@@ -366,7 +366,7 @@ def _sampled_payout(game: Game, rewards: Floats, sampler: Sampler, seed: int) ->
     paid = game.crowd * (game.rewards.theta_transposed @ rewards)
     for effort in PAYOUT_EFFORTS:
         crowd = Crowd(game, rewards, sampler, seed, effort)
-        found = (crowd.estimate(k, model, normalise=False) for k, model in enumerate(crowd.models))
+        found = crowd.estimates(normalise=False)
         payouts = [each.replicates[:, game.rewarded] @ paid for each in found]
         errors = [each.std() / math.sqrt(len(each) - 1 or 1) for each in payouts]
         payout, error = map(float, crowd.mean([each.mean() for each in payouts], errors))
